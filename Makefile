@@ -1,0 +1,37 @@
+PYTHON ?= python3
+EXPERIMENT ?= demo
+PORT ?= 5000
+BIN := .venv/bin
+
+.PHONY: demo sweep ui test test-real lint setup
+
+demo: setup
+	$(BIN)/infersweep -m experiment=demo $(ARGS)
+
+sweep: setup
+	$(BIN)/infersweep -m experiment=$(EXPERIMENT) $(ARGS)
+
+# One worker and no job runner: MLflow's defaults start three times slower, in six times the memory.
+ui: setup
+	MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false \
+	$(BIN)/mlflow ui --host 127.0.0.1 --port $(PORT) --workers 1 \
+		--backend-store-uri "$${MLFLOW_TRACKING_URI:-sqlite:///mlflow.db}"
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+test-real: setup
+	$(BIN)/pytest -m real $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv; this takes a few minutes, once."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	@touch $@

@@ -1,0 +1,63 @@
+# Every manifest key with its default. The types are in infersweep/manifest.py.
+defaults:
+  - _self_
+  - model: null             # a preset; without one, give model.source
+  - backend: onnxruntime    # any installed plugin; its options are keys under `backend`
+  - optimization: none
+  - quantization: none
+  - experiment: null        # a name from experiments/, or the path of your own manifest
+  - override hydra/launcher: infersweep
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+model:
+  source: null              # a Hub id, a checkpoint folder or an .onnx file
+  name: null                # what results call it; default: from the source
+  task: null                # default: from the checkpoint's architecture
+  revision: null            # a Hub branch, tag or commit
+  trust: false              # true lets the checkpoint run its own code and load pickled weights
+
+quantization:               # null keeps the recipe's own choice; no effect under `none`
+  per_channel: null         # one scale for each output channel, not one for the tensor
+  reduce_range: null        # 7-bit weights, which cannot saturate on a CPU without VNNI
+  operators: null           # the operator types to quantize, such as [MatMul]
+
+precision: fp32
+device: cpu
+input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's
+
+dataset:
+  path: null                # examples to score: a file or a folder
+  limit: null               # score only the first rows
+  input_columns: null       # the text column (two for pairs) or image column; default: by name
+  label_column: null        # default: by name; `none` scores by agreement with the baseline
+  labels: null              # the model's label for each of the data's, such as {0: POSITIVE}
+
+baseline: null              # the backend whose plain run is 1.0x and 100%; default: the reference
+reference:                  # the backend whose outputs define "right", by kind of source
+  checkpoint: pytorch
+  onnx: onnxruntime
+
+goal:
+  min_retention: 0.99       # of the baseline's main metric
+  max_latency_ms: null      # of the median
+  max_size_mb: null
+
+measure:
+  seconds: 3                # timed seconds a job; longer if that gives under 30 calls
+  iterations: null          # time exactly this many calls instead
+  rounds: 5                 # each in a fresh process, with the jobs shuffled
+  warmup: null              # untimed calls before each round; default: until timings settle
+  threads: null             # default: the physical cores that this process may use
+  scope: model
+
+timeout: 1800               # seconds a job may take, outside tuning
+output_dir: null            # default: a new dated folder under outputs/
+cache_dir: null             # default: $XDG_CACHE_HOME/infersweep, else ~/.cache/infersweep
+
+mlflow:
+  tracking_uri: null        # default: $MLFLOW_TRACKING_URI, else mlflow.db in the working folder
+  experiment: infersweep
+
+hydra:
+  mode: MULTIRUN

@@ -1,0 +1,3 @@
+# @package _global_
+# Level 99: O2 and the layout changes for this CPU.
+optimization: all

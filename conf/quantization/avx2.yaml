@@ -1,0 +1,2 @@
+# Optimum's dynamic preset: unsigned full-range weights, per channel.
+name: avx2

@@ -1,0 +1,2 @@
+# Optimum's dynamic preset: signed full-range weights, per channel. Saturates without VNNI.
+name: avx512

@@ -1,0 +1,2 @@
+# Weights and arithmetic stay in floating point.
+name: none

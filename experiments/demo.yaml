@@ -1,0 +1,14 @@
+# Which way of running DistilBERT is fastest here and still right?
+model: distilbert_sst2
+
+dataset:
+  path: ${shipped:data/sentiment.tsv}   # sentences written for this project, model-labelled
+
+mlflow:
+  experiment: demo
+
+hydra:
+  sweeper:
+    params:
+      backend: pytorch,onnxruntime,tvm
+      quantization: none,dynamic_int8

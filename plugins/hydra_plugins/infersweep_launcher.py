@@ -1,0 +1,35 @@
+"""A Hydra launcher that hands the whole sweep to infersweep, so that shared work is done once.
+
+Every Hydra application in the environment imports this module, so it imports only Hydra.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+
+class WholeSweepLauncher(Launcher):
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        self.loader = hydra_context.config_loader
+        self.task_function = task_function
+        self.config = config
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        configs = [self.loader.load_sweep_config(self.config, list(job)) for job in job_overrides]
+        self.task_function(*configs)
+        return [JobReturn(cfg=config, status=JobStatus.COMPLETED) for config in configs]
+
+
+ConfigStore.instance().store(
+    group="hydra/launcher",
+    name="infersweep",
+    node={"_target_": f"{__name__}.{WholeSweepLauncher.__name__}"},
+    provider="infersweep",
+)

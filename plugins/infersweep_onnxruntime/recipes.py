@@ -1,0 +1,32 @@
+"""The parameters behind each name of the `quantization` group."""
+
+from infersweep.machine import Cpu
+from infersweep.manifest import Quantization, Record
+
+
+class Recipe(Record):
+    """The defaults are Optimum's."""
+
+    signed_weights: bool = True
+    per_channel: bool = True
+    reduce_range: bool = False
+    operators: tuple[str, ...] = (
+        *("MatMul", "Attention", "LSTM", "Gather", "EmbedLayerNormalization"),
+        *("Conv", "Transpose"),
+    )
+
+
+PRESETS = {
+    "arm64": Recipe(),
+    "avx2": Recipe(signed_weights=False),
+    "avx512": Recipe(),
+    "avx512_vnni": Recipe(),
+}
+
+
+def recipe_for(quantization: Quantization, cpu: Cpu) -> Recipe:
+    # Dynamic int8 convolutions are several times slower than fp32 ones.
+    operators = tuple(op for op in Recipe().operators if op not in ("Conv", "Transpose"))
+    ours = Recipe(reduce_range=cpu.saturates_int8, operators=operators)
+    overrides = quantization.model_dump(exclude={"name"}, exclude_none=True)
+    return PRESETS.get(quantization.name, ours).replace(**overrides)

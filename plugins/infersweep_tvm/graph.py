@@ -1,0 +1,190 @@
+"""Reads an ONNX model through Relax into plain nodes that are quick to match."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from infersweep.errors import UnsupportedError
+from infersweep.shapes import Shape
+from infersweep_tvm.library import from_onnx, relax, tirx, tvm
+
+_USE_ANOTHER = "Run this model with backend=onnxruntime."
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    """Relax's name without its prefix, or `input`, `constant` or `tuple`."""
+    args: list["Node"]
+    shape: Shape
+    dtype: str
+    expr: Any = None
+    """What Relax had, for the operators that stay TVM's."""
+    constant: NDArray[Any] | None = None
+    users: list["Node"] = field(default_factory=list, repr=False)
+
+    @property
+    def attrs(self) -> Any:
+        return self.expr.attrs
+
+    @property
+    def scalar(self) -> float | None:
+        return (
+            None if self.constant is None or self.constant.size > 1 else float(self.constant.item())
+        )
+
+    @property
+    def is_float(self) -> bool:
+        """Whether our kernels can take it."""
+        return all(node.dtype == "float32" and all(node.shape) for node in (self, *self.args))
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: dict[str, Node]
+    outputs: dict[str, Node]
+    nodes: list[Node]
+    """Each after its arguments."""
+    index_limits: dict[str, int]
+    """For inputs that index a table, its rows."""
+
+
+def read_graph(path: Path) -> Graph:
+    model = onnx.load(path)
+    main = _import(model)
+    known = {var: Node("input", [], *_type_of(var)) for var in main.params}
+
+    def node_for(expr: Any) -> Node:
+        if isinstance(expr, relax.Var):
+            return known[expr]
+        if isinstance(expr, tvm.ir.GenericConst):
+            return _constant(expr.value.numpy())
+        op = expr.op.name.removeprefix("relax.") if isinstance(expr, relax.Call) else "tuple"
+        return _simplified(Node(op, [node_for(t) for t in _tensors(expr)], *_type_of(expr), expr))
+
+    for binding in (binding for block in main.body.blocks for binding in block.bindings):
+        if isinstance(binding, relax.MatchCast) or isinstance(binding.value, relax.If):
+            raise UnsupportedError(f"Its shapes or branches depend on the data. {_USE_ANOTHER}")
+        known[binding.var] = node_for(binding.value)
+    result = node_for(main.body.body)
+    names = [output.name for output in model.graph.output]
+    outputs = dict(zip(names, result.args if len(names) > 1 else [result], strict=True))
+    inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
+    return Graph(inputs, outputs, _in_order([*inputs.values(), *outputs.values()]), _limits(model))
+
+
+def with_arguments(expr: Any, next_argument: Callable[[], Any]) -> Any:
+    """The same Relax expression on other tensors."""
+    if isinstance(expr, relax.Var | tvm.ir.GenericConst) and not _is_number(expr):
+        return next_argument()
+    if isinstance(expr, relax.Tuple):
+        return relax.Tuple([with_arguments(part, next_argument) for part in expr.fields])
+    if isinstance(expr, relax.TupleGetItem):
+        return relax.TupleGetItem(next_argument(), expr.index)
+    if isinstance(expr, relax.Call):
+        arguments = [with_arguments(argument, next_argument) for argument in expr.args]
+        return relax.Call(expr.op, arguments, expr.attrs, expr.ty_args)
+    return expr
+
+
+def _tensors(expr: Any) -> Iterator[Any]:
+    if isinstance(expr, relax.Var | tvm.ir.GenericConst) and not _is_number(expr):
+        yield expr
+    elif isinstance(expr, relax.TupleGetItem):
+        yield expr.tuple_value
+    elif isinstance(expr, relax.Tuple | relax.Call):
+        for part in expr.fields if isinstance(expr, relax.Tuple) else expr.args:
+            yield from _tensors(part)
+
+
+def _is_number(expr: Any) -> bool:
+    return isinstance(expr.ty, tvm.ir.PrimType)
+
+
+def _import(model: onnx.ModelProto) -> Any:
+    try:
+        module = from_onnx(model)
+    except tvm.error.OpNotImplemented as error:
+        names = str(error).rpartition(": ")[2]
+        raise UnsupportedError(f"TVM has no {names}. {_USE_ANOTHER}") from None
+    passes = relax.transform
+    return tvm.transform.Sequential(
+        [passes.DecomposeOpsForInference(), passes.FoldConstant(), passes.CanonicalizeBindings()]
+    )(module)["main"]
+
+
+def _type_of(expr: Any) -> tuple[Shape, str]:
+    if not isinstance(expr.ty, relax.TensorType):
+        return (), "tuple"
+    sizes = getattr(expr.ty.shape, "values", None)
+    if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
+        raise UnsupportedError(f"Its shapes depend on the data. {_USE_ANOTHER}")
+    return tuple(map(int, sizes)), str(expr.ty.dtype)
+
+
+def _constant(value: Any) -> Node:
+    array = np.asarray(value, np.float32 if isinstance(value, float) else None)
+    return Node("constant", [], array.shape, array.dtype.name, constant=array)
+
+
+def _simplified(node: Node) -> Node:
+    """Restates an operator in the forms that kernels and epilogues have."""
+
+    def like(op: str, *args: Node) -> Node:
+        return Node(op, list(args), node.shape, node.dtype, node.expr)
+
+    if not node.is_float or not node.args:
+        return node
+    first, last = node.args[0], node.args[-1]
+    if node.op == "divide" and last.constant is not None and np.all(abs(last.constant) > 1e-30):
+        return like("multiply", first, _constant(1 / last.constant))
+    if node.op == "power" and last.scalar in (2, 3):
+        square = like("square", first)
+        return square if last.scalar == 2 else like("multiply", square, first)
+    if node.op == "clip":
+        return like("clip", first, *(_constant(float(bound.value)) for bound in node.expr.args[1:]))
+    if node.op == "nn.leakyrelu":
+        return like(node.op, first, _constant(float(node.attrs.alpha)))
+    if node.op == "nn.layer_norm" and [a % len(node.shape) for a in node.attrs.axes] == [
+        len(node.shape) - 1
+    ]:
+        return like("add", like("multiply", like("normalise", first), node.args[1]), last)
+    if node.op == "matmul" and last.constant is None:  # scale the scores, not queries and keys
+        for side, factor in enumerate(node.args):
+            is_scaled = factor.op == "multiply" and factor.args[1].scalar is not None
+            if is_scaled and factor.args[0].shape == factor.shape:
+                node.args[side] = factor.args[0]
+                return like("multiply", _simplified(node), factor.args[1])
+    return node
+
+
+def _in_order(roots: list[Node]) -> list[Node]:
+    """What the roots need, depth first, with each node's users filled in."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+            for argument in node.args:
+                argument.users.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((argument, False) for argument in reversed(node.args))]
+    return order
+
+
+def _limits(model: onnx.ModelProto) -> dict[str, int]:
+    tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    inputs, limits = {value.name for value in model.graph.input}, dict[str, int]()
+    for node in model.graph.node:
+        if node.op_type == "Gather" and node.input[0] in tables and node.input[1] in inputs:
+            rows = tables[node.input[0]][next((a.i for a in node.attribute if a.name == "axis"), 0)]
+            limits[node.input[1]] = min(rows, limits.get(node.input[1], rows))
+    return limits

@@ -1,0 +1,1 @@
+"""One file for each family of kernels: what it computes, its schedule, and its search space."""

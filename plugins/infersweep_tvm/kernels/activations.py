@@ -1,0 +1,88 @@
+"""Element-wise operators on vectors. TVM's own exp, erf and tanh call libm for each lane."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from infersweep_tvm.code import Code, lanes_of, splat
+from infersweep_tvm.library import Expr, tirx
+
+_ROUND_TO_INTEGER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
+_EXP_TAYLOR = [1 / math.factorial(power) for power in range(7)]
+# Abramowitz and Stegun 7.1.26: off by at most 1.5e-7.
+_ERF_P, _ERF_A = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def exp(code: Code, x: Expr) -> Expr:
+    """2^n e^r. What would be denormal is 0, since arithmetic on denormals is very slow."""
+    lanes = lanes_of(x)
+    x = code.let(clip(code, x, splat(-87.0, lanes), splat(89.0, lanes)))
+    shifted = code.let(x * math.log2(math.e) + _ROUND_TO_INTEGER)
+    n = code.let(shifted - _ROUND_TO_INTEGER)
+    r = code.let(n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x))
+    bits = tirx.reinterpret(str(x.ty).replace("float", "int"), shifted)
+    power = tirx.reinterpret(str(x.ty), (bits + 127) << 23)
+    return tirx.Select(x < -80.0, splat(0.0, lanes), _polynomial(r, _EXP_TAYLOR) * power)
+
+
+def erf(code: Code, x: Expr) -> Expr:
+    t = code.let(1.0 / (tirx.abs(x) * _ERF_P + 1.0))
+    size = code.let(1.0 - _polynomial(t, _ERF_A) * t * exp(code, code.let(x * x * -1.0)))
+    return tirx.Select(x < 0.0, size * -1.0, size)
+
+
+def sigmoid(code: Code, x: Expr) -> Expr:
+    return 1.0 / (exp(code, code.let(x * -1.0)) + 1.0)
+
+
+def tanh(code: Code, x: Expr) -> Expr:
+    near_zero = x * _polynomial(code.let(x * x), (1, -1 / 3, 2 / 15, -17 / 315))
+    elsewhere = 1.0 - 2.0 / (exp(code, code.let(x * 2.0)) + 1.0)
+    return tirx.Select(tirx.abs(x) < 0.2, near_zero, elsewhere)
+
+
+def clip(code: Code, x: Expr, low: Expr, high: Expr) -> Expr:
+    return tirx.min(high, tirx.max(low, x))  # in this order, NaN comes through
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = splat(float(coefficients[-1]), lanes_of(x))
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + float(coefficient)
+    return total
+
+
+def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda code, *arguments: function(*arguments)
+
+
+def _prelu(x: Expr, slope: Expr) -> Expr:
+    return tirx.Select(x < 0.0, x * slope, x)
+
+
+OPERATORS: dict[str, Callable[..., Expr]] = {
+    "add": _plain(operator.add),
+    "subtract": _plain(operator.sub),
+    "multiply": _plain(operator.mul),
+    "divide": _plain(operator.truediv),
+    "maximum": _plain(tirx.max),
+    "minimum": _plain(tirx.min),
+    "abs": _plain(tirx.abs),
+    "sqrt": _plain(tirx.sqrt),
+    "negative": lambda code, x: x * -1.0,
+    "square": lambda code, x: x * x,
+    "nn.relu": lambda code, x: tirx.max(0.0, x),
+    "nn.leakyrelu": _plain(_prelu),
+    "clip": clip,
+    "exp": exp,
+    "erf": erf,
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "nn.silu": lambda code, x: x * sigmoid(code, x),
+    "nn.gelu": lambda code, x: x * 0.5 * (erf(code, code.let(x * math.sqrt(0.5))) + 1.0),
+    "nn.gelu_tanh": lambda code, x: (
+        x * sigmoid(code, code.let((x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi)))
+    ),
+}
+"""By Relax's name."""

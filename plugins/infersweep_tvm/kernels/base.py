@@ -1,0 +1,105 @@
+"""What every kernel provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infersweep.digests import digest
+from infersweep.shapes import Shape
+from infersweep_tvm.code import Buffer, Code, lanes_of
+from infersweep_tvm.kernels.formula import Formula
+from infersweep_tvm.library import Expr
+from infersweep_tvm.target import Processor
+
+Schedule = dict[str, int]
+Weights = NDArray[np.float32]
+
+OWN_KERNEL = "infersweep.kernel"
+_OPAQUE = 8  # the op_pattern that Relax fuses with nothing
+WORTH_THREADS = 2_000
+"""Vector operations. Below this, starting the threads costs more than they save."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """Takes a kernel's results through the epilogue."""
+
+    buffer: Buffer
+    columns: int
+    epilogue: Formula
+    operands: Sequence[Buffer]
+
+    def store(self, row: Expr, column: Expr, value: Expr) -> None:
+        code = self.buffer.code
+        row, column = code.let(row), code.let(column)
+        result = self.epilogue.evaluate(code, self.operands, row, column, lanes_of(value), value)
+        self.buffer.store(row * self.columns + column, result)
+
+    def prefetch(self, row: Expr, column: Expr) -> None:
+        """Stores that miss the cache wait their turn one by one; fetched early, they overlap."""
+        self.buffer.prefetch(row * self.columns + column, to_write=True)
+        for operand, buffer in zip(self.epilogue.operands, self.operands, strict=True):
+            if operand.column_stride == 1 and any(stride for _, stride in operand.rows):
+                buffer.prefetch(operand.at(row, column))
+
+
+class Kernel(ABC):
+    """A frozen dataclass that holds a computation's sizes. Its output is rows of columns."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> int: ...
+
+    @abstractmethod
+    def write(self, code: Code, schedule: Schedule, inputs: Sequence[Buffer], out: Output) -> None:
+        """The packed weights, if there are any, are the last input."""
+
+    def default(self, processor: Processor) -> Schedule:
+        return {}
+
+    def space(self, processor: Processor) -> list[Schedule]:
+        """The schedules that tuning may try."""
+        return []
+
+    def pack(self, weights: Weights, schedule: Schedule, processor: Processor) -> Weights:
+        """Lays constant weights out in the order that the schedule reads them."""
+        return weights
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A kernel with its epilogue and its buffers' sizes. Equal ones are built and tuned once."""
+
+    kernel: Kernel
+    epilogue: Formula
+    inputs: tuple[int, ...]
+    weights: Shape | None
+    operands: tuple[int, ...]
+    output: int
+
+    @cached_property
+    def name(self) -> str:
+        return f"{type(self.kernel).__name__.lower()}_{digest(repr(self))[:12]}"
+
+    def function(self, schedule: Schedule, processor: Processor, packed_size: int | None) -> Any:
+        code = Code(processor)
+        own_sizes = [*self.inputs, *([packed_size] if packed_size else [])]
+        inputs, operands = (
+            [Buffer(code, n) for n in sizes] for sizes in (own_sizes, self.operands)
+        )
+        output = Buffer(code, self.output)
+        out = Output(output, self.kernel.columns, self.epilogue, operands)
+        self.kernel.write(code, schedule, inputs, out)
+        attributes = {OWN_KERNEL: True, "op_pattern": _OPAQUE, "tirx.noalias": True}
+        return code.function([*inputs, *operands, output]).with_attr(attributes)
+
+
+def grid(**choices: Sequence[int]) -> Iterator[Schedule]:
+    for values in product(*(dict.fromkeys(options) for options in choices.values())):
+        yield dict(zip(choices, values, strict=True))

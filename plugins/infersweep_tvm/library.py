@@ -1,0 +1,16 @@
+"""Imports TVM. Left alone it would import torch too, and the two can crash in one process."""
+
+from typing import Any, TypeAlias
+
+from infersweep.isolation import hiding
+
+with hiding("torch"):
+    import tvm
+    import tvm_ffi
+    from tvm import relax, s_tir, tirx
+    from tvm.relax.frontend.onnx import from_onnx
+
+Expr: TypeAlias = Any
+"""A TIR expression, or a Python number where the value is known."""
+
+__all__ = ["Expr", "from_onnx", "relax", "s_tir", "tirx", "tvm", "tvm_ffi"]

@@ -1,0 +1,136 @@
+"""From overrides to manifests, through a Hydra multirun."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+from hydra import initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from infersweep.backend import installed_backends
+from infersweep.errors import InputError, suggest
+from infersweep.manifest import Manifest, unknown_key, validate
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds conf/ and experiments/ inside the package; an editable install, in the checkout.
+_HOME = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent.parent
+CONF, EXPERIMENTS = _HOME / "conf", _HOME / "experiments"
+GROUPS = ("experiment", "model", "backend", "optimization", "quantization")
+
+
+def choices(group: str) -> list[str]:
+    if group == "backend":
+        return sorted(installed_backends())
+    folder = EXPERIMENTS if group == "experiment" else CONF / group
+    return sorted(path.stem for path in folder.glob("*.yaml"))
+
+
+def compose(overrides: Sequence[str], default_output: Path) -> list[Manifest]:
+    """One manifest for each combination."""
+    manifests: list[Manifest] = []
+
+    def task(*configs: DictConfig) -> None:
+        manifests.extend(_manifest(config, default_output) for config in configs)
+
+    _register_groups()
+    arguments = [_checked(override) for override in overrides]
+    # Hydra saves the raw overrides, passwords included, so its folder is not kept.
+    with TemporaryDirectory() as scratch, initialize_config_dir(str(CONF), version_base="1.3"):
+        hydra = GlobalHydra.instance().hydra
+        assert hydra is not None
+        try:
+            arguments.append(f"hydra.sweep.dir='{scratch}'")
+            hydra.multirun("config", task, arguments, with_log_configuration=False)
+        except (HydraException, OmegaConfBaseException) as error:
+            raise _explained(error) from None
+    if not manifests:
+        raise InputError("This launcher runs jobs in other processes. Leave out hydra/launcher.")
+    return manifests
+
+
+def _manifest(config: DictConfig, default_output: Path) -> Manifest:
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    values["output_dir"] = values.get("output_dir") or default_output
+    return validate(Manifest, values)
+
+
+def _register_groups() -> None:
+    OmegaConf.register_new_resolver("shipped", lambda name: str(EXPERIMENTS / name), replace=True)
+    backends = installed_backends()
+    # Every backend takes every option, so that one sweep can mix backends.
+    options = {key: None for backend in backends.values() for key in backend.options.model_fields}
+    for name in backends:
+        ConfigStore.instance().store(name, {"name": name, **options}, group="backend")
+    for path in EXPERIMENTS.glob("*.yaml"):
+        _register_experiment(path, path.stem)
+
+
+def _register_experiment(path: Path, name: str) -> None:
+    try:
+        content = OmegaConf.to_container(OmegaConf.load(path))
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"Cannot read the manifest {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"The manifest {path} must hold `key: value` lines.")
+    defaults = content.setdefault("defaults", [])
+    for group in GROUPS[1:]:  # `backend: tvm` means in a file what backend=tvm means in a command
+        if isinstance(content.get(group), str):
+            defaults.append({f"override /{group}": content.pop(group)})
+    ConfigStore.instance().store(name, content, group="experiment", package="_global_")
+
+
+def _checked(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        raise InputError(f"{override!r} is not key=value. `infersweep --help` shows examples.")
+    if key.lstrip("+") == "experiment":
+        return f"experiment={_experiment(value)}"
+    try:
+        OverridesParser.create().parse_override(override)
+    except OverrideParseException:
+        # Hydra wants quotes around a path with brackets or letters outside ASCII.
+        if not re.search(r"[,'\"]|^[\[{]", value):
+            return f"{key}='{value}'"
+        raise InputError(
+            f"Cannot read {override}. A value with commas or brackets needs quotes that reach "
+            f"Hydra: \"{key}='{value}'\""
+        ) from None
+    return override
+
+
+def _experiment(value: str) -> str:
+    path = Path(value.strip("'\"")).expanduser()
+    if path.suffix in (".yaml", ".yml") and ("," not in value or path.exists()):
+        _register_experiment(path, "own")
+        return "own"
+    if "," in value:
+        commands = " and ".join(f"`infersweep experiment={name}`" for name in value.split(","))
+        raise InputError(f"Hydra would drop the axes of these experiments. Run {commands}.")
+    return value
+
+
+def _explained(error: Exception) -> InputError:
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    if isinstance(cause, MissingConfigException):
+        group, _, name = (cause.missing_cfg_file or "").partition("/")
+        if group in GROUPS:
+            advice = suggest(name, choices(group))
+            if group == "model":
+                advice += f" For a model of your own, write model.source={name}"
+            return InputError(f"There is no {group} named {name}. {advice}")
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        key = re.search(r"Could not override '(.*)'", str(error))
+        return unknown_key(key[1] if key else str(cause.full_key))
+    lines = [str(part).partition("\n")[0] for part in dict.fromkeys([error, cause])]
+    return InputError(": ".join(filter(None, lines)))

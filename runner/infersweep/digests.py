@@ -1,0 +1,53 @@
+"""Content hashes: of files, of code, and of the values that make up a cache key."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+def digest(value: object) -> str:
+    """Hashes JSON-like data and records. An object with a `digest` stands for its content."""
+    text = json.dumps(value, sort_keys=True, default=_as_data)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _as_data(value: object) -> object:
+    if hasattr(value, "digest"):
+        return value.digest
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise TypeError(f"{type(value).__name__} cannot be part of a cache key")
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    contents = []
+    for path in paths:
+        with path.open("rb") as file:
+            contents.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(contents)
+
+
+@cache
+def digest_package(name: str) -> str:
+    """Hashes the source of a top-level package or module, without importing it."""
+    spec = util.find_spec(name)
+    assert spec is not None, f"{name} is not installed"
+    origin = Path(str(spec.origin))
+    files = origin.parent.rglob("*.py") if spec.submodule_search_locations else [origin]
+    return digest_files(sorted(files))
+
+
+@cache
+def library_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,56 @@
+"""Does a job's work in workers, within its time limit, with its log and the progress line."""
+
+from pathlib import Path
+from typing import Any
+
+from infersweep import cache
+from infersweep.backend import Backend, install_advice
+from infersweep.errors import UnsupportedError
+from infersweep.plan import Job
+from infersweep.progress import Progress
+from infersweep.steps import Artifact, Step
+from infersweep.workers import Call, Imported, Reply, Workers
+
+
+class Executor:
+    def __init__(self, job: Job, workers: Workers, progress: Progress, log: Path) -> None:
+        self.job = job
+        self.workers = workers
+        self.progress = progress
+        self.log = log
+        self.seconds_left = job.manifest.timeout
+
+    def build(self, step: Step, activity: str) -> Artifact:
+        self.progress.show(self.job.name, activity)
+        return cache.build(step, self.job.manifest.cache_dir, self.call)
+
+    def call(self, call: Call) -> Reply:
+        timeout = None if call.endless else max(self.seconds_left, 0)
+        try:
+            reply = self.workers.call(call, self.log, timeout, self.progress.update)
+        except ImportError as error:
+            raise UnsupportedError(f"{error}. {install_advice(self.job.backend)}") from None
+        if not call.endless:
+            self.seconds_left -= reply.seconds
+        return reply
+
+
+def session_arguments(job: Job, backend: Backend) -> dict[str, Any]:
+    return {
+        "loader": Imported(backend.session),
+        "cores": job.request.cores,
+        "task": job.task,
+        "shapes": job.request.shapes,
+    }
+
+
+def session_step(function: str, job: Job, backend: Backend, built: Step, **more: Any) -> Step:
+    """A step that runs the artifact, and so depends on the CPU and the session's code."""
+    arguments = {"artifact": built, "cpu": job.request.cpu, **session_arguments(job, backend)}
+    return Step(
+        f"infersweep.sessions:{function}",
+        arguments | more,
+        backend.worker,
+        (*backend.libraries, "numpy", "pillow", "tokenizers", "transformers"),
+        code=(backend.session.partition(":")[0].partition(".")[0],),
+    )

@@ -1,0 +1,49 @@
+"""Finishes a sweep from its files: the verdict, results.csv and MLflow."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from infersweep.errors import JobError
+from infersweep.judge import Verdict, judge, succeeded
+from infersweep.manifest import Mlflow
+from infersweep.result import read_result, read_sweep, write_result
+from infersweep.table import write_csv
+from infersweep.workers import Call, Workers
+
+TRACKING_TIMEOUT = 900
+
+
+def finish(folder: Path) -> list[Verdict]:
+    found = (read_result(folder / job) for job in read_sweep(folder).jobs)
+    verdicts = judge([result for result in found if result])
+    results = [result for verdict in verdicts for result in verdict.results]
+    for result in results:
+        write_result(folder / result.job, result)
+    if results:
+        write_csv(results, folder / "results.csv")
+    return verdicts
+
+
+def check_store(store: Mlflow, workers: Workers) -> str:
+    """Raises InputError if the sweep could never be logged. A store that is down may come back."""
+    return _ask("check_experiment", store, workers)
+
+
+def track(
+    store: Mlflow, workers: Workers, folder: Path, verdicts: list[Verdict], whole: bool
+) -> str:
+    """Says what went wrong, if anything did. The results are on disk either way."""
+    status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
+    return _ask("log_sweep", store, workers, folder=folder, verdicts=verdicts, status=status)
+
+
+def _ask(function: str, store: Mlflow, workers: Workers, **more: Any) -> str:
+    arguments = {"uri": store.tracking_uri, "name": store.experiment, **more}
+    call = Call("mlflow", f"infersweep.tracking:{function}", arguments)
+    try:
+        workers.call(call, Path(os.devnull), TRACKING_TIMEOUT)
+    except JobError as error:
+        return re.sub(r"(?<=://)\S*@", "", str(error))
+    return ""

@@ -1,0 +1,126 @@
+"""Judges a cohort against its goal, recommends one job, and says how sure that is."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import sqrt
+
+from infersweep import stats
+from infersweep.result import Result
+
+MOST_TRUNCATED = 0.05
+
+
+@dataclass(frozen=True)
+class Verdict:
+    results: list[Result]
+    advice: str
+    """One sentence: what to use, or why nothing can be recommended."""
+    caveats: list[str]
+
+    @property
+    def winner(self) -> Result | None:
+        return next((result for result in self.results if result.recommended), None)
+
+
+def judge(results: Sequence[Result]) -> list[Verdict]:
+    cohorts: dict[str, list[Result]] = {}
+    for result in results:
+        cohorts.setdefault(result.baseline, []).append(result)
+    return [_judge_cohort(cohort) for cohort in cohorts.values()]
+
+
+def succeeded(verdicts: Sequence[Verdict]) -> bool:
+    results = [result for verdict in verdicts for result in verdict.results]
+    return (
+        all(result.status in ("ok", "unsupported") for result in results)
+        and any(result.status == "ok" and result.requested for result in results)
+        and all(verdict.winner for verdict in verdicts)
+    )
+
+
+def _judge_cohort(cohort: list[Result]) -> Verdict:
+    baseline = next((result for result in cohort if result.job == result.baseline), None)
+    doubt = _doubt(baseline)
+    results = []
+    for result in cohort:
+        if result.status == "ok":
+            reason = " ".join(_shortfalls(result))
+            result = result.replace(reason=reason, meets_goal=not (reason or doubt))
+        results.append(result.replace(recommended=False))
+    ranked = sorted((r for r in results if r.meets_goal), key=lambda r: -r.metrics["speedup"])
+    notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    if not ranked:
+        return Verdict(
+            results, f"Nothing is recommended: {doubt or 'no job meets the goal.'}", notes
+        )
+    winner = ranked[0]
+    results = [result.replace(recommended=result is winner) for result in results]
+    return Verdict(results, _advice(winner), [*_caveats(ranked), *notes])
+
+
+def _doubt(baseline: Result | None) -> str:
+    """Why the cohort's yardstick cannot be trusted, if it cannot."""
+    if not baseline or baseline.status != "ok":
+        return "the baseline did not run. Mend it, or name another with baseline=BACKEND."
+    if not (scoring := baseline.scoring) or scoring.metric == "agreement":
+        return ""
+    score, chance = baseline.metrics[scoring.metric], scoring.chance
+    noise = sqrt(chance * (1 - chance) / scoring.examples)
+    if score > min(chance + 2 * noise, chance + (1 - chance) / 4):
+        return ""
+    mapping = " Map them, as in 'dataset.labels={0: NAME, 1: NAME}'." if chance else ""
+    return (
+        f"the baseline's {scoring.metric} is {score:.3f}, no better than guessing, so the data's "
+        f"labels may not be the model's.{mapping}"
+    )
+
+
+def _shortfalls(result: Result) -> Iterator[str]:
+    goal, metrics = result.goal, result.metrics
+    if result.lossy and not result.scoring:
+        yield "Lossy and not scored: give dataset.path to learn what it costs."
+    if (retention := metrics.get("retention", 1)) < goal.min_retention - 1e-12:
+        yield f"Keeps {retention:.2%}, under the goal of {goal.min_retention:.2%}."
+        if result.risk:
+            yield result.risk
+    if goal.max_latency_ms and (latency := metrics["latency_p50_ms"]) > goal.max_latency_ms:
+        yield f"Takes {latency:.3g} ms, over the goal of {goal.max_latency_ms:g}."
+    if goal.max_size_mb and (size := metrics["model_size_mb"]) > goal.max_size_mb:
+        yield f"Is {size:.4g} MB, over the goal of {goal.max_size_mb:g}."
+
+
+def _advice(winner: Result) -> str:
+    metrics = winner.metrics
+    use = f"Use {winner.job}: {metrics['latency_p50_ms']:.3g} ms"
+    if winner.job == winner.baseline:
+        return f"{use}; nothing that meets the goal is faster than this baseline."
+    faster = f"{use}, {metrics['speedup']:.2f}x as fast as {winner.baseline}"
+    if not winner.scoring:
+        return f"{faster}, with the same outputs."
+    if winner.scoring.metric == "agreement":
+        return f"{faster}, agreeing on {metrics['agreement']:.1%} of the examples."
+    return f"{faster}, with {metrics['retention']:.1%} of its {winner.scoring.metric}."
+
+
+def _caveats(ranked: Sequence[Result]) -> Iterator[str]:
+    winner, metrics, scoring = ranked[0], ranked[0].metrics, ranked[0].scoring
+    if scoring and (low := metrics["retention_low"]) < winner.goal.min_retention:
+        yield (
+            f"With {scoring.examples} examples its retention may be as low as {low:.1%}, under "
+            "the goal. Score more to be sure."
+        )
+    if (limit := winner.goal.max_latency_ms) and max(winner.round_medians_ms) > limit:
+        yield f"Some of its rounds took longer than the goal of {limit:g} ms."
+    for second in ranked[1:2]:
+        rounds = ([[ms] for ms in result.round_medians_ms] for result in (winner, second))
+        if stats.speedup(*rounds)["speedup_low"] <= 1:
+            yield f"{second.job} is as fast, within the noise. Raise measure.seconds to part them."
+    if (cut := metrics.get("truncated", 0)) > MOST_TRUNCATED:
+        yield f"{cut:.0%} of the examples were cut to fit. Try a longer input_shape."
+    if scoring and scoring.padded and scoring.median_length:
+        length = int(winner.cohort.input_shape.rpartition("x")[2])
+        if length > 2 * scoring.median_length:
+            yield (
+                f"It always pays for {length} tokens, and your median example has "
+                f"{scoring.median_length:.0f}: on such texts a dynamic shape may be faster."
+            )

@@ -1,0 +1,125 @@
+"""A sweep's folder: result.json for each job, and sweep.json, which lists the jobs."""
+
+import json
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from infersweep.errors import InputError, Status
+from infersweep.machine import locked
+from infersweep.manifest import Goal, R, Record
+
+FORMAT_VERSION = 1
+
+
+class Cohort(Record):
+    """What jobs share when they are comparable."""
+
+    model: str
+    input_shape: str
+    device: str
+    threads: int
+    scope: str
+    dataset: str
+    cpu: str
+
+
+class Variant(Record):
+    backend: str
+    optimization: str
+    quantization: str
+    precision: str
+    tuning_trials: int = 0
+
+
+class Scoring(Record):
+    metric: str
+    examples: int
+    chance: float
+    median_length: float | None
+    padded: bool
+    """Whether the artifact has a fixed length, so that short examples pay for the full one."""
+
+
+class Result(Record):
+    format_version: int = FORMAT_VERSION
+    job: str
+    baseline: str
+    requested: bool
+    cohort: Cohort
+    variant: Variant
+    lossy: bool
+    goal: Goal
+    status: Status
+    reason: str = ""
+    metrics: dict[str, float] = {}
+    curves: dict[str, list[tuple[int, float]]] = {}
+    round_medians_ms: tuple[float, ...] = ()
+    scoring: Scoring | None = None
+    risk: str = ""
+    notes: tuple[str, ...] = ()
+    environment: dict[str, Any] = {}
+    meets_goal: bool = False
+    recommended: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        return {"job": self.job, **self.cohort.model_dump(), **self.variant.model_dump()}
+
+
+class Sweep(Record):
+    format_version: int = FORMAT_VERSION
+    id: str
+    jobs: dict[str, str]
+    """The identity of each job, by name."""
+
+
+@contextmanager
+def claimed(folder: Path, jobs: Mapping[str, str]) -> Iterator[None]:
+    """A folder holds one sweep. The same sweep may come back to finish."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make output_dir {folder}: {error.strerror}.") from None
+    with locked(folder):
+        if not (folder / "sweep.json").exists():
+            for name in (*jobs, "results.csv"):
+                if (folder / name).exists():
+                    raise InputError(f"{folder / name} is in the way. Use another output_dir.")
+            _write(folder / "sweep.json", Sweep(id=uuid.uuid4().hex, jobs=dict(jobs)))
+        elif read_sweep(folder).jobs != jobs:
+            raise InputError(
+                f"{folder} holds another sweep: its settings, model, data or CPU differ. Use "
+                "another output_dir, or delete that folder."
+            )
+        yield
+
+
+def read_sweep(folder: Path) -> Sweep:
+    return _read(folder / "sweep.json", Sweep)
+
+
+def read_result(job_folder: Path) -> Result | None:
+    path = job_folder / "result.json"
+    return _read(path, Result) if path.exists() else None
+
+
+def write_result(job_folder: Path, result: Result) -> None:
+    _write(job_folder / "result.json", result)
+
+
+def _read(path: Path, kind: type[R]) -> R:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise InputError(f"A newer infersweep wrote {path}. Upgrade to read it.")
+        return kind.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+
+
+def _write(path: Path, record: Record) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_text(record.model_dump_json(indent=2), encoding="utf-8")
+    draft.replace(path)

@@ -1,0 +1,47 @@
+"""Summaries of samples, and 95% intervals for ratios to the baseline."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+Rounds = Sequence[Sequence[float]]
+"""Seconds a call, grouped by round."""
+
+CALLS_FOR_P99 = 100
+
+
+def latency(rounds: Rounds, batch: int) -> dict[str, float]:
+    ms = np.concatenate(rounds) * 1e3
+    summary = {"mean": ms.mean(), "max": ms.max(), "min": ms.min(), "std": ms.std(ddof=1)}
+    for percent in (50, 90, 99) if len(ms) >= CALLS_FOR_P99 else (50, 90):
+        summary[f"p{percent}"] = np.percentile(ms, percent)
+    metrics = {f"latency_{name}_ms": float(value) for name, value in summary.items()}
+    return metrics | {"throughput": float(batch * 1e3 / ms.mean())}
+
+
+def speedup(rounds: Rounds, baseline: Rounds) -> dict[str, float]:
+    """Calls within one process resemble each other, so the round is the unit of the interval."""
+    ratio = np.median(np.concatenate(baseline)) / np.median(np.concatenate(rounds))
+    logs = np.log([np.median(b) / np.median(r) for b, r in zip(baseline, rounds, strict=False)])
+    margin = np.exp(stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / np.sqrt(len(logs)))
+    return _interval("speedup", ratio, ratio / margin, ratio * margin)
+
+
+def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> dict[str, float]:
+    """The ratio of mean scores on the same examples, with a paired (delta method) interval.
+
+    A lossy variant that changed no answer in a small sample may still change some. So, as in
+    Bonett and Price's interval, the variance counts one more gain and one more loss than were seen.
+    """
+    ours, theirs = np.asarray(scores, float), np.asarray(baseline, float)
+    if not theirs.any():
+        return {}
+    ratio = ours.sum() / theirs.sum()
+    unseen = 2 if lossy or (ours != theirs).any() else 0
+    margin = ndtri(0.975) * np.sqrt(np.square(ours - ratio * theirs).sum() + unseen) / theirs.sum()
+    return _interval("retention", ratio, max(0, ratio - margin), ratio + margin)
+
+
+def _interval(name: str, value: float, low: float, high: float) -> dict[str, float]:
+    return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}

@@ -1,0 +1,81 @@
+"""A step makes an artifact: a folder of files, known by everything that went into it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from infersweep.digests import digest, digest_package, library_version
+from infersweep.manifest import Record
+
+
+class Facts(Record):
+    """What a step reports about its artifact. It ends up in the job's result."""
+
+    metrics: dict[str, float] = {}
+    curves: dict[str, list[tuple[int, float]]] = {}
+    notes: tuple[str, ...] = ()
+    """Sentences for the closing summary."""
+    risk: str = ""
+    """The likely cause, should the variant lose accuracy."""
+    reports: tuple[str, ...] = ()
+    """Files that the model does not need to run, and so are no part of its size."""
+
+    def then(self, later: Self) -> "Facts":
+        return Facts(
+            metrics=self.metrics | later.metrics,
+            curves=self.curves | later.curves,
+            notes=tuple(dict.fromkeys(self.notes + later.notes)),
+            risk=later.risk or self.risk,
+            reports=later.reports,
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    function: str
+    """`module:name`, called in a worker as `function(out_folder, **arguments) -> Facts | None`."""
+    arguments: Mapping[str, Any]
+    """A Step among these is built first, and the function gets its artifact's folder."""
+    worker: str
+    """Steps of one worker share their imports. Libraries that clash need different workers."""
+    libraries: tuple[str, ...] = ()
+    """The distributions that it needs; their versions are part of the key."""
+    extra: str | None = None
+    """The extra of infersweep that installs them."""
+    code: tuple[str, ...] = ()
+    """Packages that it calls besides its own; their source is part of the key."""
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """More arguments, which cannot change the artifact and so are no part of the key."""
+    search: bool = False
+    """A search times candidates: it has the machine alone, and no time limit."""
+
+    @cached_property
+    def digest(self) -> str:
+        package = self.function.partition(":")[0].partition(".")[0]
+        code = [digest_package(name) for name in (package, *self.code)]
+        versions = {name: library_version(name) for name in self.libraries}
+        return digest([self.function, dict(self.arguments), versions, code])
+
+    @property
+    def inputs(self) -> dict[str, "Step"]:
+        return {key: value for key, value in self.arguments.items() if isinstance(value, Step)}
+
+    def chain(self) -> Iterator["Step"]:
+        for step in self.inputs.values():
+            yield from step.chain()
+        yield self
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    facts: Facts
+    seconds: float
+    """What the step and those before it took when they ran, even if they were cached since."""
+
+    @property
+    def size_bytes(self) -> int:
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        return sum(path.stat().st_size for path in files if path.name not in self.facts.reports)

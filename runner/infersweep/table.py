@@ -1,0 +1,108 @@
+"""Results as a table: in results.csv, and in the terminal."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from infersweep.judge import Verdict
+from infersweep.result import Result
+
+WIDTH = 100
+_ALWAYS = (
+    *(f"latency_{name}_ms" for name in ("mean", "max", "min", "std", "p50", "p90", "p99")),
+    *("throughput", "speedup", "speedup_low", "speedup_high"),
+    *("model_size_mb", "peak_memory_mb", "load_s", "build_s"),
+    *("output_max_abs_diff", "output_cosine", "retention", "retention_low", "retention_high"),
+)
+
+
+def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
+    measured = dict.fromkeys([*_ALWAYS, *sorted(name for r in results for name in r.metrics)])
+    return [
+        result.settings()
+        | {"status": result.status, "reason": result.reason}
+        | (measured | result.metrics)
+        | {"meets_goal": result.meets_goal, "recommended": result.recommended}
+        for result in results
+    ]
+
+
+def write_csv(results: Sequence[Result], path: Path) -> None:
+    table = rows(results)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(table[0])
+        writer.writerows([_inert(cell) for cell in row.values()] for row in table)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run such a text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def print_verdicts(verdicts: Sequence[Verdict]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    for verdict in verdicts:
+        console.print()
+        console.print(_title(verdict.results[0]), style="bold")
+        console.print(_table(verdict.results))
+        for result in verdict.results:
+            if result.reason:
+                console.print(f"{result.job}: {result.reason}", style="dim")
+        console.print()
+        console.print(verdict.advice, style="bold")
+        for caveat in verdict.caveats:
+            console.print(caveat)
+
+
+def _title(result: Result) -> str:
+    cohort = result.cohort
+    data = f", {cohort.dataset}" if cohort.dataset else ""
+    return f"{cohort.model} at {cohort.input_shape}{data}; {cohort.threads} threads of {cohort.cpu}"
+
+
+def _table(results: Sequence[Result]) -> Table:
+    metric = next((result.scoring.metric for result in results if result.scoring), None)
+    numbers = {
+        "p50 ms": "{latency_p50_ms:.4g}",
+        "speedup (95%)": "{speedup:.2f}x ({speedup_low:.2f}-{speedup_high:.2f})",
+        "MB": "{model_size_mb:.1f}",
+    }
+    if metric:
+        numbers |= {metric: f"{{{metric}:.3f}}", "retention": "{retention:.1%}"}
+    else:
+        numbers["max diff"] = "{output_max_abs_diff:.1e}"
+    table = Table(
+        Column("job", overflow="fold"),
+        *(Column(header, justify="right", no_wrap=True) for header in numbers),
+        Column("verdict", no_wrap=True),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for result in sorted(results, key=lambda r: r.metrics.get("latency_p50_ms", float("inf"))):
+        cells = [_cell(template, result) for template in numbers.values()]
+        style = "bold green" if result.recommended else None
+        table.add_row(Text(result.job), *cells, _word(result), style=style)
+    return table
+
+
+def _cell(template: str, result: Result) -> str:
+    try:
+        return template.format_map(result.metrics)
+    except KeyError:
+        return ""
+
+
+def _word(result: Result) -> str:
+    if result.status != "ok":
+        return result.status
+    return "recommended" if result.recommended else "ok" if result.meets_goal else "misses goal"

@@ -1,0 +1,107 @@
+"""Writes a sweep to MLflow, from its files. It runs in a worker, and is safe to repeat."""
+
+import hashlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from infersweep.errors import InputError
+from infersweep.judge import Verdict
+from infersweep.machine import locked
+from infersweep.manifest import flatten
+from infersweep.result import Result, read_sweep
+
+_MAX_VALUE = 5000  # MLflow's limit is higher; the artifact holds the whole manifest
+_SWEEP, _JOB, _LOGGED = "infersweep.sweep", "infersweep.job", "infersweep.logged"
+
+
+def open_experiment(uri: str, name: str) -> tuple[Any, str]:
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits for minutes
+    with locked(Path("/tmp/infersweep-store-lock")):  # MLflow's first set-up of a store races
+        client = MlflowClient(uri)
+        if not (experiment := client.get_experiment_by_name(name)):
+            # Without this tag the UI opens on its view for LLM traces, not on the runs.
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return client, client.create_experiment(name, tags=kind)
+    if experiment.lifecycle_stage != "active":
+        raise InputError(
+            f"The MLflow experiment {name} was deleted, and MLflow keeps its name. Restore it, or "
+            "choose another with mlflow.experiment=NAME."
+        )
+    return client, experiment.experiment_id
+
+
+def check_experiment(uri: str, name: str) -> None:
+    open_experiment(uri, name)
+
+
+def log_sweep(uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], status: str) -> None:
+    client, experiment = open_experiment(uri, name)
+    sweep = read_sweep(folder).id
+    earlier: dict[str, Any] = {}
+    token = None
+    while page := client.search_runs(
+        [experiment], f"tags.`{_SWEEP}` = '{sweep}'", page_token=token
+    ):
+        earlier |= {run.data.tags[_JOB]: run for run in page}
+        if not (token := page.token):
+            break
+
+    def open_run(job: str, title: str, tags: Mapping[str, str]) -> Any:
+        tags = {_SWEEP: sweep, _JOB: job, "mlflow.source.name": "infersweep", **tags}
+        return earlier.get(job) or client.create_run(experiment, tags=tags, run_name=title)
+
+    results = [result for verdict in verdicts for result in verdict.results]
+    models = ", ".join(dict.fromkeys(result.cohort.model for result in results))
+    parent = open_run(".", f"{models} {folder.name}"[:200], {}).info.run_id
+    try:
+        for result in results:
+            run = open_run(result.job, result.job, {"mlflow.parentRunId": parent})
+            _log_job(client, run, result, folder / result.job)
+        # MLflow renders the description as Markdown; indented, users' text stays text.
+        lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
+        client.set_tag(parent, "mlflow.note.content", "\n".join(lines)[:_MAX_VALUE])
+        client.set_tag(parent, "output_dir", str(folder))
+        client.log_artifact(parent, folder / "results.csv")
+    except BaseException:
+        status = "FAILED"
+        raise
+    finally:
+        client.set_terminated(parent, status)
+
+
+def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
+    content = hashlib.sha256(result.model_dump_json().encode()).hexdigest()[:16]
+    if run.data.tags.get(_LOGGED) == content:
+        return
+    run_id, now = run.info.run_id, int(time.time() * 1000)
+    manifest = yaml.safe_load((folder / "manifest.yaml").read_bytes())
+    manifest = {key: value for key, value in manifest.items() if key not in ("mlflow", "reference")}
+    parameters = dict(flatten(manifest)) | result.settings()
+    tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
+    metrics = [Metric(name, value, now, 0) for name, value in result.metrics.items()]
+    for name, points in result.curves.items():
+        metrics += [Metric(name, value, now, step) for step, value in points]
+    status = "FINISHED" if result.status in ("ok", "unsupported") else "FAILED"
+    try:
+        client.log_batch(
+            run_id,
+            metrics,
+            [
+                Param(key, str(value)[:_MAX_VALUE])
+                for key, value in parameters.items()
+                if key not in run.data.params
+            ],
+            [RunTag(key, str(value)[:_MAX_VALUE]) for key, value in tags.items()],
+        )
+        for name in ("manifest.yaml", "result.json", "job.log"):
+            client.log_artifact(run_id, folder / name)
+    finally:
+        client.set_terminated(run_id, status)
+    client.set_tag(run_id, _LOGGED, content)

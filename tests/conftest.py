@@ -1,0 +1,63 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_models
+from hypothesis import HealthCheck, settings
+
+from infersweep.compose import compose
+from infersweep.finish import finish
+from infersweep.progress import Progress
+from infersweep.run import run
+from infersweep.workers import QUIET_LIBRARIES, Workers
+
+# The test backend is found as any plugin is: by the entry point beside it.
+PLUGIN = str(Path(__file__).parent / "plugin")
+sys.path.insert(0, PLUGIN)
+os.environ.update(QUIET_LIBRARIES, PYTHONPATH=PLUGIN)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with Workers() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder of tiny checkpoints and ONNX files."""
+    return tiny_models.make_all(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def sweep(workers, cache_dir, tmp_path):
+    """Runs and finishes a sweep without MLflow. Gives the results by job name."""
+
+    def run_sweep(*overrides, folder="out", quick=True):
+        timing = ["measure.iterations=4", "measure.rounds=2", "measure.warmup=1"] if quick else []
+        manifests = compose([f"cache_dir={cache_dir}", *timing, *overrides], tmp_path / folder)
+        with Progress() as progress:
+            run(manifests, workers, progress)
+        run_sweep.verdicts = finish(tmp_path / folder)
+        return {result.job: result for v in run_sweep.verdicts for result in v.results}
+
+    return run_sweep
+
+
+@pytest.fixture
+def data():
+    if not (folder := os.environ.get("INFERSWEEP_TEST_DATA")):
+        pytest.skip("INFERSWEEP_TEST_DATA is not set")
+    return Path(folder)

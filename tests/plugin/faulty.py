@@ -1,0 +1,55 @@
+"""A backend that runs ONNX Runtime and then goes wrong on request."""
+
+import os
+import shutil
+import subprocess
+import time
+
+from infersweep.backend import Backend
+from infersweep.manifest import Record
+from infersweep_onnx import onnx_model
+
+
+class Options(Record):
+    fault: str | None = None
+
+
+class Faulty(Backend):
+    session = "faulty:FaultySession"
+    worker = "faulty"
+    libraries = ("onnxruntime",)
+    options = Options
+
+    def plan(self, request):
+        fault = request.manifest.backend.options.get("fault", "")
+        arguments = {"model": onnx_model(request), "fault": fault}
+        return self.step("faulty:build", arguments, context={"shown_at": request.folder})
+
+
+def build(out, *, model, fault, shown_at):
+    print("chatter from the library")
+    if fault == "raise":
+        raise RuntimeError("the converter gave up")
+    if fault == "abort":
+        os.abort()
+    if fault == "hang":
+        child = subprocess.Popen(["sleep", "600"])
+        (shown_at.parent / "pids").write_text(f"{os.getpid()} {child.pid}")
+        child.wait()
+    shutil.copytree(model, out, dirs_exist_ok=True)
+    (out / "fault").write_text(fault)
+
+
+class FaultySession:
+    def __init__(self, folder, threads):
+        from infersweep_onnxruntime.session import OnnxRuntimeSession
+
+        self.session = OnnxRuntimeSession(folder, threads)
+        self.inputs = self.session.inputs
+        self.fault = (folder / "fault").read_text()
+
+    def run(self, inputs):
+        if self.fault == "slow":
+            time.sleep(0.01)
+        factor = {"wrong": 1.01, "nan": float("nan")}.get(self.fault, 1)
+        return {name: value * factor for name, value in self.session.run(inputs).items()}

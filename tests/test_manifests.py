@@ -1,0 +1,140 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from infersweep.compose import choices, compose
+from infersweep.errors import InputError
+from infersweep.plan import plan
+from infersweep.shapes import format_shapes, parse_shapes
+
+
+def manifests(*overrides):
+    return compose(overrides, Path("/out"))
+
+
+def test_commas_sweep_every_combination():
+    swept = manifests("model=resnet50", "backend=pytorch,tvm", "optimization=none,O2")
+    assert [(m.backend.name, m.optimization) for m in swept] == [
+        ("pytorch", "none"),
+        ("pytorch", "O2"),
+        ("tvm", "none"),
+        ("tvm", "O2"),
+    ]
+
+
+@pytest.mark.parametrize("name", choices("experiment"))
+def test_every_shipped_experiment_composes(name):
+    assert len(manifests(f"experiment={name}")) > 1
+
+
+def test_an_override_replaces_an_experiments_axis():
+    assert {m.backend.name for m in manifests("experiment=demo", "backend=tvm")} == {"tvm"}
+
+
+def test_a_users_manifest_may_name_groups_and_sweep(tmp_path):
+    path = tmp_path / "my sweep.yml"
+    text = "model: resnet50\nbackend: tvm\nhydra:\n  sweeper:\n    params:\n      timeout: 5,6\n"
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    swept = manifests(f"experiment={path}", "goal.max_size_mb=9")
+    assert [(m.model.name, m.backend.name, m.timeout, m.goal.max_size_mb) for m in swept] == [
+        ("resnet50", "tvm", 5, 9),
+        ("resnet50", "tvm", 6, 9),
+    ]
+
+
+def test_a_misspelt_key_in_a_users_manifest_is_refused(tmp_path):
+    (tmp_path / "m.yaml").write_text("goal:\n  min_retension: 0.9\n")
+    with pytest.raises(InputError, match=r"Did you mean goal\.min_retention"):
+        manifests(f"experiment={tmp_path}/m.yaml")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("datset.path=x", "Did you mean dataset.path"),
+        ("measure.secs=1", "Did you mean measure.seconds"),
+        ("+colour=red", "colour is not a manifest key"),
+        ("backend=onnxrt", "Did you mean onnxruntime"),
+        ("quantization=int8", "no quantization named int8"),
+        ("model=my/model", "model.source=my/model"),
+        ("experiment=demo,resnet50", "infersweep experiment=resnet50"),
+        ("experiment=nowhere.yaml", "Cannot read the manifest"),
+        ("measure.seconds=-1", "measure.seconds cannot be -1"),
+        ("goal.min_retention=99", "less than or equal to 1"),
+        ("measure.iterations=2", "at least measure.rounds"),
+        ("device=tpu", "device cannot be 'tpu'"),
+        ("demo", "not key=value"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        manifests(override)
+
+
+def test_a_path_needs_no_quotes():
+    assert manifests("model.source=模型 (v2)")[0].model.source == "模型 (v2)"
+
+
+def test_a_saved_manifest_holds_no_password():
+    (manifest,) = manifests("mlflow.tracking_uri='postgresql://me:s3cret@db/runs?password=s3cret'")
+    assert "s3cret" in manifest.mlflow.tracking_uri
+    assert manifest.model_dump()["mlflow"]["tracking_uri"] == "postgresql://db/runs"
+
+
+def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models):
+    jobs = plan(
+        manifests(
+            f"model.source={models}/classifier",
+            "quantization=none,avx2",
+            "quantization.per_channel=true,false",
+            "input_shape=1x8,1x16",
+        )
+    )
+    assert len(jobs) == 8
+    assert {job.name for job in jobs if not job.requested} == {"pytorch-1x8", "pytorch-1x16"}
+    assert {job.baseline for job in jobs if "1x8" in job.name} == {"pytorch-1x8"}
+    assert "onnxruntime-avx2-per_channel_False-1x16" in {job.name for job in jobs}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.source={}/classifier", "input_shape=1x65"], "positions for 64 tokens"),
+        (["model.source={}/classifier", "input_shape=1x3x8x8"], "batch x length"),
+        (["model.source={}/resnet", "input_shape=1x1x32x32"], "takes 3 channels"),
+        (["model.source={}/dense.onnx"], "input_shape='x:1x32'"),
+        (["model.source={}/dense.onnx", "input_shape=1x33"], r"x \[N, 32\]"),
+        (["model.source={}/dense.onnx", "input_shape=z:1x32"], "no input z"),
+        (["model.source={}/dense.onnx", "input_shape=9999999x9999999"], "the limit"),
+        (["model.source={}/vocab.txt"], "not an ONNX model"),
+        (["model.source={}/absent.onnx"], "no file or folder"),
+        (["model.source={}"], "name the file: model.source="),
+        (["model.source={}/resnet", "baseline=pytorhc"], "Did you mean pytorch"),
+        (["model.source={}/resnet", "measure.threads=9999"], "may use only"),
+        (["model.source={}/resnet", "output_dir=a,b"], "one output_dir"),
+        ([], "Name a model"),
+    ],
+)
+def test_planning_refuses_what_cannot_work(models, overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan(manifests(*(override.format(models) for override in overrides)))
+
+
+SHAPES = st.lists(st.integers(1, 50), max_size=4).map(tuple)
+
+
+@given(st.dictionaries(st.from_regex(r"[a-z][a-z0-9:/._]*", fullmatch=True), SHAPES, min_size=2))
+def test_shapes_read_back_as_written(shapes):
+    read = parse_shapes(format_shapes(shapes))
+    assert read == (shapes if len(set(shapes.values())) > 1 else {"": shapes.popitem()[1]})
+
+
+@given(st.text("0123456789x,:; -a", max_size=12))
+def test_any_text_is_a_shape_or_a_clear_error(text):
+    try:
+        shapes = parse_shapes(text)
+    except InputError:
+        return
+    assert all(size > 0 for shape in shapes.values() for size in shape)
