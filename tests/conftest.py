@@ -3,9 +3,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny_models
 from hypothesis import HealthCheck, settings
 
+import tiny_models
 from infersweep.compose import compose
 from infersweep.finish import finish
 from infersweep.progress import Progress

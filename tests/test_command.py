@@ -9,6 +9,7 @@ import time
 
 import pytest
 from mlflow import MlflowClient
+
 from test_sweeps import is_running
 
 COMMAND = [sys.executable, "-m", "infersweep", "-m"]
@@ -91,7 +92,8 @@ def test_no_worker_outlives_the_command(tmp_path, arguments, stop):
 def test_the_parent_imports_no_runtime(tmp_path, arguments):
     script = (
         "import sys; from infersweep.cli import main; status = main();"
-        "print(status, {'torch', 'tvm', 'onnxruntime', 'transformers', 'mlflow'} & set(sys.modules))"
+        "heavy = {'torch', 'tvm', 'onnxruntime', 'transformers', 'mlflow'};"
+        "print(status, heavy & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, *arguments, "backend=tvm"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

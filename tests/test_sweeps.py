@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from tiny_models import WORDS, graph
 
 from infersweep.errors import InputError
+from tiny_models import WORDS, graph
 
 BACKENDS = ("pytorch", "onnxruntime", "tvm")
 
@@ -31,7 +31,8 @@ def is_running(pid):
 def assert_all_backends_agree(results, metrics):
     baseline = results["pytorch"].metrics
     for name in BACKENDS:
-        assert (results[name].status, results[name].metrics["agreement"]) == ("ok", 1)
+        assert results[name].status == "ok", results[name].reason
+        assert results[name].metrics["agreement"] == 1
         assert results[name].metrics["output_max_abs_diff"] < 1e-4
         for metric in metrics:
             assert results[name].metrics[metric] == baseline[metric]
@@ -142,7 +143,7 @@ def test_each_fault_costs_one_row(sweep, models, tmp_path):
         f"model.source={models}/dense.onnx",
         "input_shape=1x32",
         "backend=faulty",
-        "backend.fault=raise,abort,hang,wrong,nan,slow",
+        "backend.fault=raise,abort,hang,wrong,undefined,slow",
         "timeout=6",
     )
     outcomes = {job.removeprefix("faulty-fault_"): r for job, r in results.items()}
@@ -151,7 +152,7 @@ def test_each_fault_costs_one_row(sweep, models, tmp_path):
         ("abort", "failed", "crashed (Aborted)"),
         ("hang", "timeout", "Raise `timeout`"),
         ("wrong", "mismatch", "off the source's"),
-        ("nan", "mismatch", "NaN"),
+        ("undefined", "mismatch", "NaN"),
         ("slow", "ok", ""),
     ]:
         assert outcomes[fault].status == status

@@ -10,7 +10,6 @@ import onnxruntime
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from tiny_models import graph
 
 from infersweep.errors import InputError, UnsupportedError
 from infersweep.onnx_file import graph_inputs
@@ -20,6 +19,7 @@ from infersweep_tvm.graph import read_graph
 from infersweep_tvm.lowering import lower
 from infersweep_tvm.session import TvmSession
 from infersweep_tvm.target import Processor, llvm_target, processor_of
+from tiny_models import graph
 
 AVX2, AVX512 = Processor(8, 16, threads=2), Processor(16, 32, threads=3)
 PROCESSORS = pytest.mark.parametrize("processor", [AVX2, AVX512], ids=["avx2", "avx512"])

@@ -3,9 +3,9 @@ import onnx
 import onnxruntime
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import graph
 
 from infersweep_onnx.unread import drop_unread_work
+from tiny_models import graph
 
 BLOCK = """
     q = MatMul(x, w)  qh = Reshape(q, heads)  qt = Transpose<perm=[0, 2, 1, 3]>(qh)

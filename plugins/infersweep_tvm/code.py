@@ -64,6 +64,8 @@ class Code:
         yield
         body = _block(self._blocks.pop())
         self.emit(tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(name), body))
+        # Without a statement here TVM keeps the body's debug location, and LLVM rejects the caller.
+        self.emit(tirx.Evaluate(1))
 
     def let(self, value: Expr) -> Expr:
         if isinstance(value, int | float):

@@ -10,8 +10,9 @@ from infersweep_tvm.target import Processor
 
 
 def scheduled(function: Any, processor: Processor) -> Any:
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
+    body = function.body
+    if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
+        return function  # TVM wrote its loops by hand, as for a scan or a sort
     schedule = s_tir.Schedule(function, error_render_level="none")
     remaining = []
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
@@ -20,7 +21,7 @@ def scheduled(function: Any, processor: Processor) -> Any:
         except s_tir.ScheduleError:  # an output, or a reduction
             remaining.append(block)
     for block in remaining:
-        with suppress(s_tir.ScheduleError):  # such as a scan: it stays serial, and right
+        with suppress(s_tir.ScheduleError):  # it stays serial, and right
             _schedule_block(schedule, block, processor)
     return schedule.mod["main"]
 

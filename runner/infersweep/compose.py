@@ -11,7 +11,7 @@ from hydra import initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -96,7 +96,7 @@ def _checked(override: str) -> str:
         return f"experiment={_experiment(value)}"
     try:
         OverridesParser.create().parse_override(override)
-    except OverrideParseException:
+    except HydraException:
         # Hydra wants quotes around a path with brackets or letters outside ASCII.
         if not re.search(r"[,'\"]|^[\[{]", value):
             return f"{key}='{value}'"

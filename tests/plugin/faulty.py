@@ -51,5 +51,5 @@ class FaultySession:
     def run(self, inputs):
         if self.fault == "slow":
             time.sleep(0.01)
-        factor = {"wrong": 1.01, "nan": float("nan")}.get(self.fault, 1)
+        factor = {"wrong": 1.01, "undefined": float("nan")}.get(self.fault, 1)
         return {name: value * factor for name, value in self.session.run(inputs).items()}
