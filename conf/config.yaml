@@ -22,6 +22,18 @@ quantization:               # null keeps the recipe's own choice; no effect unde
   reduce_range: null        # 7-bit weights, which cannot saturate on a CPU without VNNI
   operators: null           # the operator types to quantize, such as [MatMul]
 
+tuning:                     # for backends that search, such as tvm; the others run once
+  trials: 0                 # measured candidates, for the whole model
+  tuner: xgb                # xgb (a learnt cost model), random or grid
+  early_stopping: null      # leave a kernel after this many trials without a gain
+  number: 3                 # calls in one measurement
+  repeat: 5                 # measurements of a candidate
+  min_repeat_ms: 4          # a measurement takes more calls until it lasts this long
+  timeout: 10               # seconds to build and measure a candidate
+  flush_cache: false        # empty the CPU's caches before each measurement; use with number: 1
+  records: null             # a tuning.jsonl to apply, and to go on from; it is never changed
+  seed: 0
+
 precision: fp32
 device: cpu
 input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's

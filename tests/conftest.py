@@ -15,7 +15,8 @@ from infersweep.workers import QUIET_LIBRARIES, Workers
 # The test backend is found as any plugin is: by the entry point beside it.
 PLUGIN = str(Path(__file__).parent / "plugin")
 sys.path.insert(0, PLUGIN)
-os.environ.update(QUIET_LIBRARIES, PYTHONPATH=PLUGIN)
+os.environ.update(QUIET_LIBRARIES)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 settings.register_profile(

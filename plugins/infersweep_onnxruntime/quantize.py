@@ -35,6 +35,8 @@ def quantize(out: Path, *, model: Path, recipe: Recipe, cpu: Cpu) -> Facts:
             use_external_data_format=(model / f"{MODEL}.data").exists(),
             extra_options={
                 "WeightSymmetric": True,
+                "MatMulConstBOnly": not recipe.computed_products,
+                "EnableSubgraph": True,
                 # ONNX cannot infer the types that ONNX Runtime's fused operators give.
                 "DefaultTensorType": onnx.TensorProto.FLOAT,
             },

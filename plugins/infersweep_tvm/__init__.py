@@ -4,10 +4,12 @@ import os
 import shutil
 
 from infersweep.backend import Backend, Request
+from infersweep.digests import digest
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import Record
 from infersweep.steps import Step
 from infersweep_onnx import static_model
+from infersweep_tvm.tuning.records import Machine, read_trials
 
 
 class TvmOptions(Record):
@@ -18,19 +20,35 @@ class TvmOptions(Record):
 class Tvm(Backend):
     session = "infersweep_tvm.session:TvmSession"
     worker = "tvm"
-    libraries = ("apache-tvm", "apache-tvm-ffi")
+    libraries = ("apache-tvm", "apache-tvm-ffi", "xgboost-cpu")
     extra = "tvm"
     options = TvmOptions
+    tunes = True
 
     def plan(self, request: Request) -> Step:
         _require_compiler()
-        arguments = {
-            "model": static_model(request),
-            "mcpu": request.manifest.backend.options.get("mcpu"),
-            "cpu": request.cpu,
-            "threads": len(request.cores),
-        }
-        return self.step("infersweep_tvm.build:compile_model", arguments)
+        manifest, tuning = request.manifest, request.manifest.tuning
+        mcpu = manifest.backend.options.get("mcpu")
+        machine = Machine(cpu=request.cpu.name, mcpu=mcpu, threads=len(request.cores))
+        arguments = {"model": static_model(request), "machine": machine, "cpu": request.cpu}
+        untuned = self.step("infersweep_tvm.build:compile_model", arguments)
+        if not tuning.wanted:
+            return untuned
+        given = read_trials(tuning.records) if tuning.records else []
+        settings = tuning.replace(records=None)  # their content counts, not their path
+        search = digest([untuned, given, settings.replace(trials=0)])
+        return self.step(
+            "infersweep_tvm.tuning.step:tune",
+            arguments | {"untuned": untuned, "given": given, "settings": settings},
+            search=True,
+            context={
+                "cores": request.cores,
+                "task": request.task,
+                "shapes": request.shapes,
+                "journal": manifest.cache_dir / "searches" / f"{search}.jsonl",
+                "shown_at": request.folder,
+            },
+        )
 
 
 def _require_compiler() -> None:

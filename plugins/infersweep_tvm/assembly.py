@@ -121,14 +121,11 @@ def _relax_module(
         workload, kernel = step.workload, step.workload.kernel
         schedule = schedules.get(workload.name) or kernel.default(processor)
         arguments = [value(tensor, (math.prod(tensor.shape),)) for tensor in step.inputs]
-        packed = None if step.weights is None else kernel.pack(step.weights, schedule, processor)
-        if packed is not None:
-            arguments.append(stored(packed.reshape(-1)))
+        if (packed := step.packed(schedule, processor)) is not None:
+            arguments.append(stored(packed))
         arguments += [value(tensor, (math.prod(tensor.shape),)) for tensor in step.operands]
         if workload.name not in kernels:
-            function = workload.function(
-                schedule, processor, None if packed is None else packed.size
-            )
+            function = workload.function(schedule, processor, packed)
             kernels[workload.name] = builder.add_func(function, workload.name)
         result = relax.TensorType(step.output.shape, "float32")
         return relax.call_tir(kernels[workload.name], arguments, result)

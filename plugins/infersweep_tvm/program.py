@@ -6,8 +6,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from infersweep.shapes import Shape
-from infersweep_tvm.kernels.base import Weights, Workload
+from infersweep_tvm.kernels.base import Schedule, Weights, Workload
 from infersweep_tvm.layout import Layout
+from infersweep_tvm.target import Processor
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,11 @@ class Launch:
     operands: list[Tensor]
     output: Tensor
 
+    def packed(self, schedule: Schedule, processor: Processor) -> Weights | None:
+        if self.weights is None:
+            return None
+        return self.workload.kernel.pack(self.weights, schedule, processor).reshape(-1)
+
 
 @dataclass(frozen=True)
 class Stock:
@@ -52,3 +58,10 @@ class Program:
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    def tunable(self, processor: Processor) -> dict[str, Launch]:
+        """One launch of each workload that has more schedules than its default."""
+        launches = {launch.workload.name: launch for launch in self.launches}
+        return {
+            n: one for n, one in launches.items() if one.workload.kernel.alternatives(processor)
+        }

@@ -3,8 +3,11 @@
 import json
 import mmap
 import os
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from numpy.typing import NDArray
 
 from infersweep.errors import InputError
 from infersweep.shapes import Arrays, TensorSpec
+from infersweep.timing import time_calls
 from infersweep_tvm.library import relax, tvm, tvm_ffi
 
 LIBRARY, WEIGHTS, DESCRIPTION = "model.so", "weights.bin", "model.json"
@@ -46,6 +50,25 @@ class TvmSession:
         for name, tensor in self._tensors.items():
             tensor.copyfrom(inputs[name])
         return {name: t.numpy() for name, t in zip(self._outputs, self._run(), strict=True)}
+
+    def profile(self, inputs: Arrays, seconds: float) -> dict[str, float]:
+        """The seconds that each kernel takes of one call."""
+        calls: list[dict[str, float]] = []
+        start = 0.0
+
+        def observe(_: Any, name: str, before: bool, *__: Any) -> None:
+            nonlocal start
+            if not before and not name.startswith("vm.builtin"):
+                calls[-1][name] += perf_counter() - start
+            start = perf_counter()
+
+        def call() -> None:
+            calls.append(defaultdict(float))
+            self.run(inputs)
+
+        self._machine.set_instrument(observe)  # for good: such a session is not timed afterwards
+        time_calls(call, seconds, at_least=3)
+        return {name: median(one[name] for one in calls) for name in calls[0]}
 
 
 def start_threads(threads: int) -> None:

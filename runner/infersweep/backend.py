@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from infersweep.digests import library_version
 from infersweep.errors import InputError, UnsupportedError, suggest
@@ -15,6 +15,9 @@ from infersweep.manifest import Manifest, Record
 from infersweep.shapes import Arrays, Shapes, TensorSpec
 from infersweep.source import Source
 from infersweep.steps import Step
+
+if TYPE_CHECKING:
+    from infersweep.tasks.base import Task
 
 
 class Session(Protocol):
@@ -30,12 +33,16 @@ class Request:
     """All that a backend may build from."""
 
     manifest: Manifest
-    source: Source
+    task: "Task"
     shapes: Shapes
     cpu: Cpu
     cores: tuple[int, ...]
     folder: Path
     """Where the job's artifact will be shown. A long step may write its progress there."""
+
+    @property
+    def source(self) -> Source:
+        return self.task.source
 
 
 class Backend(ABC):
@@ -51,6 +58,8 @@ class Backend(ABC):
     """The values that it honours of each setting in PLAIN, where those are not all."""
     options: ClassVar[type[Record]] = Record
     """The schema of its own keys under `backend`."""
+    tunes: ClassVar[bool] = False
+    """Whether it reads `tuning`. If not, a sweep over those keys makes one job of it."""
 
     @abstractmethod
     def plan(self, request: Request) -> Step:

@@ -73,6 +73,23 @@ class Quantization(Record):
     operators: Names | None = None
 
 
+class Tuning(Record):
+    trials: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+    tuner: Literal["xgb", "random", "grid"] = "xgb"
+    early_stopping: PositiveInt | None = None
+    number: PositiveInt = 3
+    repeat: PositiveInt = 5
+    min_repeat_ms: Annotated[float, Field(ge=0)] = 4
+    timeout: PositiveFloat = 10
+    flush_cache: bool = False
+    records: UserPath | None = None
+    seed: NonNegativeInt = 0
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.trials or self.records)
+
+
 class Dataset(Record):
     path: UserPath | None
     limit: PositiveInt | None
@@ -123,6 +140,7 @@ class Manifest(Record):
     quantization: Quantization
     precision: Literal["fp32"]
     device: Literal["cpu"]
+    tuning: Tuning
     input_shape: str | dict[str, str | list[int]] | list[int] | None
     dataset: Dataset
     baseline: str | None
@@ -150,6 +168,7 @@ class Manifest(Record):
             optimization="none",
             quantization=Quantization(),
             precision="fp32",
+            tuning=Tuning(),
         )
 
 

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from infersweep.backend import Backend, Request, find_backend
-from infersweep.digests import digest
+from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError
 from infersweep.machine import choose_cores, this_cpu
-from infersweep.manifest import Dataset, Manifest, Model, Quantization, flatten, validate
+from infersweep.manifest import Dataset, Manifest, Model, Quantization, Tuning, flatten, validate
 from infersweep.result import Cohort
 from infersweep.shapes import format_shapes, parse_shapes
 from infersweep.source import model_name, resolve_source
@@ -28,7 +28,6 @@ class Job:
     identity: str
     """A hash of all that decides its result."""
     request: Request
-    task: Task
     examples: Examples | None
     cohort: Cohort
     baseline: str
@@ -38,6 +37,10 @@ class Job:
     @property
     def manifest(self) -> Manifest:
         return self.request.manifest
+
+    @property
+    def task(self) -> Task:
+        return self.request.task
 
     @property
     def backend(self) -> Backend:
@@ -79,7 +82,7 @@ def plan(manifests: Sequence[Manifest]) -> list[Job]:
         shapes = task.shapes(parse_shapes(manifest.input_shape))
         cores, cpu = choose_cores(manifest.measure.threads), this_cpu()
         shown_at = manifest.output_dir / names[key] / "convert"
-        request = Request(manifest, task.source, shapes, cpu, cores, shown_at)
+        request = Request(manifest, task, shapes, cpu, cores, shown_at)
         cohort = Cohort(
             model=model_name(manifest.model),
             input_shape=str(manifest.input_shape),
@@ -89,14 +92,14 @@ def plan(manifests: Sequence[Manifest]) -> list[Job]:
             dataset=_dataset_name(manifest.dataset),
             cpu=cpu.name,
         )
-        identity = digest([key, task, data_set, cpu])
+        records = manifest.tuning.records
+        identity = digest([key, task, data_set, cpu, records and _content(records)])
         baseline_name = names[baseline_of[key]]
         jobs.append(
             Job(
                 names[key],
                 identity,
                 request,
-                task,
                 data_set,
                 cohort,
                 baseline_name,
@@ -121,8 +124,16 @@ def _settled(manifest: Manifest, task: Task) -> Manifest:
         baseline=baseline,
         input_shape=format_shapes(task.shapes(parse_shapes(manifest.input_shape))),
         quantization=manifest.quantization if quantized else Quantization(),
+        tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
         measure=manifest.measure.replace(threads=len(choose_cores(manifest.measure.threads))),
     )
+
+
+def _content(path: Path) -> str:
+    try:
+        return digest_files([path])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _key(manifest: Manifest) -> str:
@@ -142,7 +153,8 @@ def _names(manifests: Sequence[Manifest]) -> list[str]:
     """The variant, then whatever else tells a job from the others in this sweep."""
     settings = [dict(flatten(m.model_dump(mode="json", exclude=_PLACES))) for m in manifests]
     for manifest, values in zip(manifests, settings, strict=True):
-        for key in [key for key in values if key.startswith("model.")]:
+        unsaid = ("model.",) if manifest.tuning.wanted else ("model.", "tuning.")
+        for key in [key for key in values if key.startswith(unsaid)]:
             del values[key]
         values["model"] = model_name(manifest.model)
     bare = ("backend.name", "optimization", "quantization.name", "precision")

@@ -25,7 +25,7 @@ from infersweep.progress import Progress
 from infersweep.result import Result, Variant, claimed, read_result, write_result
 from infersweep.scores import Scores, against_baseline, read_scores
 from infersweep.sessions import Round
-from infersweep.steps import Facts
+from infersweep.steps import Facts, Step
 from infersweep.workers import Call, Workers
 
 
@@ -36,6 +36,7 @@ class _Attempt:
     job: Job
     executor: Executor
     source_outputs: Path
+    step: Step | None = None
     kept: bool = False
     """An earlier run finished it. It runs again only as a baseline for others."""
     error: JobError | None = None
@@ -63,7 +64,7 @@ def run(
 ) -> None:
     """Bad input raises InputError before `before_work`. What goes wrong later costs one row."""
     jobs = plan(manifests)
-    attempts = {job.name: _check_source(job, workers, progress) for job in jobs}
+    attempts = {job.name: _check(job, workers, progress) for job in jobs}
     before_work()
     with claimed(manifests[0].output_dir, {job.name: job.identity for job in jobs}):
         open_jobs = {job for job in jobs if not _is_finished(job)}
@@ -81,14 +82,17 @@ def run(
                 _conclude(attempt, attempts[name])
 
 
-def _check_source(job: Job, workers: Workers, progress: Progress) -> _Attempt:
-    """The last check of the input, so its log is not yet in the output folder."""
+def _check(job: Job, workers: Workers, progress: Progress) -> _Attempt:
+    """The last checks of the input, so their log is not yet in the output folder."""
     with NamedTemporaryFile() as log:
         try:
             outputs = verify.run_source(Executor(job, workers, progress, Path(log.name)))
         except OSError as error:
             raise InputError(f"Cannot use cache_dir {job.manifest.cache_dir}: {error}") from None
-    return _Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
+    attempt = _Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
+    with attempt.guarded():
+        attempt.step = plan_build(job.backend, job.request)
+    return attempt
 
 
 def _is_finished(job: Job) -> bool:
@@ -103,12 +107,14 @@ def _prepare(attempt: _Attempt) -> None:
     (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
     OmegaConf.save(job.manifest.model_dump(mode="json"), job.folder / "manifest.yaml")
     executor.log.touch()
+    if not (step := attempt.step):
+        return
 
-    step = plan_build(job.backend, job.request)
     attempt.libraries.update(job.backend.libraries, *(link.libraries for link in step.chain()))
     artifact = executor.build(step, "building")
     link_files(artifact.folder, job.request.folder)
     attempt.facts = artifact.facts
+    attempt.metrics |= artifact.facts.metrics
     attempt.metrics |= {"model_size_mb": artifact.size_bytes / 1e6, "build_s": artifact.seconds}
 
     probed = executor.build(session_step("probe", job, job.backend, step), "checking")
@@ -168,6 +174,7 @@ def _conclude(attempt: _Attempt, baseline: _Attempt) -> None:
             optimization=manifest.optimization,
             quantization=manifest.quantization.name,
             precision=manifest.precision,
+            tuning_trials=manifest.tuning.trials,
         ),
         lossy=manifest.lossy,
         goal=manifest.goal,

@@ -67,6 +67,12 @@ class Kernel(ABC):
         """The schedules that tuning may try."""
         return []
 
+    def alternatives(self, processor: Processor) -> list[Schedule]:
+        """The space without the default, and each schedule once."""
+        distinct = {frozenset(schedule.items()): schedule for schedule in self.space(processor)}
+        distinct.pop(frozenset(self.default(processor).items()), None)
+        return list(distinct.values())
+
     def pack(self, weights: Weights, schedule: Schedule, processor: Processor) -> Weights:
         """Lays constant weights out in the order that the schedule reads them."""
         return weights
@@ -87,9 +93,9 @@ class Workload:
     def name(self) -> str:
         return f"{type(self.kernel).__name__.lower()}_{digest(repr(self))[:12]}"
 
-    def function(self, schedule: Schedule, processor: Processor, packed_size: int | None) -> Any:
+    def function(self, schedule: Schedule, processor: Processor, packed: Weights | None) -> Any:
         code = Code(processor)
-        own_sizes = [*self.inputs, *([packed_size] if packed_size else [])]
+        own_sizes = [*self.inputs, *([] if packed is None else [packed.size])]
         inputs, operands = (
             [Buffer(code, n) for n in sizes] for sizes in (own_sizes, self.operands)
         )

@@ -91,7 +91,7 @@ class ImageClassification(Classifier):
         size = crop or settings.get("size") or self.source.config.get("image_size", 224)
         if isinstance(size, dict):
             edge = size.get("shortest_edge", 224)
-            return size.get("height", edge), size.get("width", edge)
+            size = [size.get("height", edge), size.get("width", edge)]
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 

@@ -1,0 +1,123 @@
+"""Measures one schedule of one kernel, in a process that it is free to crash."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infersweep.errors import MismatchError
+from infersweep.isolation import isolated
+from infersweep.manifest import Tuning
+from infersweep.timing import time_calls
+from infersweep_tvm.assembly import PIPELINE
+from infersweep_tvm.kernels.base import Schedule, Weights
+from infersweep_tvm.library import tirx, tvm_ffi
+from infersweep_tvm.program import Launch
+from infersweep_tvm.session import ALIGNMENT, allocate, start_threads
+from infersweep_tvm.target import Processor
+
+TOLERANCE = 1e-4
+_HOPELESS = 1.3  # times the default: one measurement is enough
+_UNWRITTEN = 1e30
+_MOST_PLACES, _LARGEST_POOL = 512, 256 << 20
+
+
+@dataclass(frozen=True)
+class _Built:
+    function: Any
+    weights: Weights | None
+
+
+class Bench:
+    """In a model, the other layers push a kernel's weights out of the cache before it runs again.
+
+    So each timed call reads its weights from another part of a pool as large as the model's.
+    """
+
+    def __init__(
+        self, target: Any, processor: Processor, settings: Tuning, weight_bytes: int
+    ) -> None:
+        self.target, self.processor, self.settings = target, processor, settings
+        self.pool = _floats(min(weight_bytes, _LARGEST_POOL) // 4)
+        self.pool[:] = 0.01
+        self.prepared: dict[str, tuple[_Built, list[NDArray[Any]]]] = {}
+
+    def measure(self, launch: Launch, schedule: Schedule) -> tuple[float, float]:
+        """Its seconds and the default's. Raises JobError if it crashes, hangs or is wrong."""
+        workload = launch.workload
+        if workload.name not in self.prepared:  # once, here, for every fork to inherit
+            random = np.random.default_rng(0)
+            sizes = (*workload.inputs, *workload.operands)
+            self.prepared[workload.name] = (
+                self._build(launch, workload.kernel.default(self.processor)),
+                [_aligned(random.standard_normal(size, np.float32)) for size in sizes],
+            )
+        return isolated(partial(self._compare, launch, schedule), self.settings.timeout)
+
+    def _build(self, launch: Launch, schedule: Schedule) -> _Built:
+        packed = launch.packed(schedule, self.processor)
+        function = launch.workload.function(schedule, self.processor, packed)
+        module = tirx.build(function.with_attr("global_symbol", "main"), self.target, PIPELINE)
+        return _Built(module["main"], None if packed is None else _aligned(packed))
+
+    def _compare(self, launch: Launch, schedule: Schedule) -> tuple[float, float]:
+        default, arrays = self.prepared[launch.workload.name]
+        candidate = self._build(launch, schedule)
+        start_threads(self.processor.threads)
+        tensors, split = list(map(tvm_ffi.from_dlpack, arrays)), len(launch.inputs)
+        output = _floats(launch.workload.output)
+
+        def caller(built: _Built, places: list[Weights | None]) -> Callable[[], object]:
+            after = [*tensors[split:], tvm_ffi.from_dlpack(output)]
+            weights = ([] if place is None else [tvm_ffi.from_dlpack(place)] for place in places)
+            arguments = cycle([(*tensors[:split], *own, *after) for own in weights])
+            return lambda: built.function(*next(arguments))
+
+        results = []
+        for built in (default, candidate):
+            output[:] = _UNWRITTEN
+            caller(built, [built.weights])()
+            results.append(np.nan_to_num(output))
+        if (error := np.abs(results[0] - results[1]).max()) > TOLERANCE * np.abs(results[0]).max():
+            raise MismatchError(f"Its output is off by {error:.2g}.")
+
+        ours = caller(candidate, self._places(candidate.weights, phase=0))
+        theirs = caller(default, self._places(default.weights, phase=1))
+        pairs: list[tuple[float, float]] = []
+        while len(pairs) < self.settings.repeat and not (
+            pairs and min(a / b for a, b in pairs) > _HOPELESS
+        ):
+            pairs.append((self._time(ours), self._time(theirs)))
+        default_seconds = median(b for _, b in pairs)
+        return median(a / b for a, b in pairs) * default_seconds, default_seconds
+
+    def _places(self, weights: Weights | None, phase: int) -> list[Weights | None]:
+        """The two kernels start half a pool apart, so that neither fetches for the other."""
+        if weights is None or 2 * weights.size > self.pool.size:
+            return [weights]
+        count = min(self.pool.size // (weights.size + ALIGNMENT), _MOST_PLACES)
+        stride = self.pool.size // count // ALIGNMENT * ALIGNMENT
+        starts = ((index + phase * count // 2) % count * stride for index in range(count))
+        return [self.pool[start : start + weights.size] for start in starts]
+
+    def _time(self, call: Callable[[], object]) -> float:
+        settings = self.settings
+        if settings.flush_cache:
+            _floats(_LARGEST_POOL // 4).fill(1)
+        samples = time_calls(call, settings.min_repeat_ms / 1e3, settings.number)
+        return fmean(samples) if settings.flush_cache else median(samples)
+
+
+def _floats(count: int) -> Weights:
+    return allocate(count * 4).view(np.float32)
+
+
+def _aligned(array: NDArray[Any]) -> Weights:
+    copy = _floats(array.size)
+    copy[:] = array.reshape(-1)
+    return copy

@@ -1,0 +1,78 @@
+"""Tuning records: one JSON line for each trial, in the order that they ran."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveFloat, ValidationError
+
+from infersweep.errors import InputError
+from infersweep.manifest import Record
+
+RECORDS = "tuning.jsonl"
+
+
+class Machine(Record):
+    cpu: str
+    mcpu: str | None
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads of {self.cpu}" + (f" as {self.mcpu}" if self.mcpu else "")
+
+
+class Trial(Record):
+    format_version: Literal[1] = 1
+    kernel: str
+    schedule: dict[str, int]
+    machine: Machine
+    seconds: PositiveFloat | None = None
+    default_seconds: PositiveFloat | None = None
+    """Of the kernel's default schedule, timed in turns with this one."""
+    error: str = ""
+
+    @property
+    def cost(self) -> float:
+        """As a share of the default's time, which cancels the machine's moods."""
+        if self.seconds and self.default_seconds:
+            return self.seconds / self.default_seconds
+        return float("inf")
+
+
+def read_trials(path: Path) -> list[Trial]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"tuning.records: cannot read {path}: {error}") from None
+    trials = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                trials.append(Trial.model_validate_json(line))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if trials and number == len(lines) and problem["type"] == "json_invalid":
+                break  # the tuner was killed as it wrote this line
+            raise InputError(
+                f"{path}, line {number}: not a tuning record that this version reads "
+                f"({' '.join(map(str, (*problem['loc'], problem['msg'])))}). Give the "
+                f"convert/{RECORDS} of a tuned job."
+            ) from None
+    return trials
+
+
+def write_trials(path: Path, trials: Iterable[Trial]) -> None:
+    """Replaces the file and never writes into it: it may be a link to a cached one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text("".join(map(_line, trials)), encoding="utf-8")
+    draft.replace(path)
+
+
+def append_trial(path: Path, trial: Trial) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(_line(trial))
+
+
+def _line(trial: Trial) -> str:
+    return trial.model_dump_json() + "\n"

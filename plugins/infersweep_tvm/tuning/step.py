@@ -1,0 +1,161 @@
+"""The step that tunes a model."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, pairwise
+from pathlib import Path
+
+from infersweep.cache import link_files
+from infersweep.errors import JobError, listing
+from infersweep.isolation import report_progress
+from infersweep.machine import Cpu
+from infersweep.manifest import Tuning
+from infersweep.shapes import Shapes
+from infersweep.steps import Facts
+from infersweep.tasks.base import Task
+from infersweep_onnx import MODEL
+from infersweep_tvm.assembly import assemble
+from infersweep_tvm.graph import read_graph
+from infersweep_tvm.kernels.base import Schedule
+from infersweep_tvm.lowering import lower
+from infersweep_tvm.program import Launch
+from infersweep_tvm.session import WEIGHTS
+from infersweep_tvm.target import Processor, processor_of, runnable_target
+from infersweep_tvm.tuning.bench import Bench
+from infersweep_tvm.tuning.confirm import FINALISTS, Referee
+from infersweep_tvm.tuning.records import (
+    RECORDS,
+    Machine,
+    Trial,
+    append_trial,
+    read_trials,
+    write_trials,
+)
+from infersweep_tvm.tuning.search import Search, Space
+
+
+def tune(
+    out: Path,
+    *,
+    model: Path,
+    untuned: Path,
+    machine: Machine,
+    settings: Tuning,
+    given: Sequence[Trial],
+    cpu: Cpu,
+    cores: Sequence[int],
+    task: Task,
+    shapes: Shapes,
+    journal: Path,
+    shown_at: Path,
+) -> Facts:
+    """`journal` holds the trials of every search that differs from this one only in length."""
+    os.sched_setaffinity(0, cores)
+    target = runnable_target(machine.mcpu, cpu)
+    processor = processor_of(target, machine.threads)
+    program = lower(read_graph(model / MODEL))
+    referee = Referee(
+        untuned,
+        lambda folder, schedules: assemble(folder, program, schedules, target, processor),
+        {name: task.samples(shapes)[0][name].astype(t.dtype) for name, t in program.inputs.items()},
+        machine.threads,
+    )
+    (profile,) = referee.kernel_seconds([untuned])
+    launches = program.tunable(processor)
+    spaces = {name: _space(launch, processor, profile[name]) for name, launch in launches.items()}
+    usable = [t for t in given if t.kernel in spaces and t.schedule in spaces[t.kernel].schedules]
+    search = Search(spaces, settings)
+    for trial in usable:
+        if trial.machine == machine:
+            search.learn(trial)
+
+    bench = Bench(target, processor, settings, (untuned / WEIGHTS).stat().st_size)
+    write_trials(shown_at / RECORDS, given)
+    whole, ours = sum(profile.values()), list[Trial]()
+    curve = [(0, (whole - search.seconds_saved) * 1e3)]
+    for trial in islice(_trials(journal, search, bench, launches, machine), settings.trials):
+        append_trial(shown_at / RECORDS, trial)
+        search.learn(trial)
+        ours.append(trial)
+        report_progress("tuning", len(ours), settings.trials)
+        curve.append((len(ours), (whole - search.seconds_saved) * 1e3))
+    write_trials(out / RECORDS, [*given, *ours])
+
+    chosen = referee.select(_finalists([*usable, *ours], machine), out)
+    speedup = 1.0
+    if chosen:
+        referee.assemble(out, chosen)
+        measured = referee.speedup(out)
+        chosen, speedup = (chosen, measured["speedup"]) if measured["speedup_low"] > 1 else ({}, 1)
+    if not chosen:
+        link_files(untuned, out)
+    return Facts(
+        metrics={
+            "kernels_tuned": len({t.kernel for t in (*usable, *ours) if not t.error}),
+            "kernels_applied": len(chosen),
+            "tuning_trials_run": len(ours),
+            "tuning_trials_failed": sum(bool(trial.error) for trial in ours),
+            "tuning_speedup": speedup,
+        },
+        curves={"tuning_latency_ms": _corners(curve)},
+        notes=tuple(_notes(given, usable, machine, bool(chosen))),
+        reports=(RECORDS,),
+    )
+
+
+def _space(launch: Launch, processor: Processor, seconds: float) -> Space:
+    workload, kernel = launch.workload, launch.workload.kernel
+    weights = 0 if launch.weights is None else launch.weights.size
+    rows = workload.output // kernel.columns
+    sizes = rows, kernel.columns, weights // kernel.columns, sum(workload.inputs), workload.output
+    return Space(kernel.default(processor), kernel.alternatives(processor), seconds, sizes)
+
+
+def _trials(
+    journal: Path, search: Search, bench: Bench, launches: Mapping[str, Launch], machine: Machine
+) -> Iterator[Trial]:
+    """Those that ran before, then new ones."""
+    earlier = read_trials(journal) if journal.exists() and journal.stat().st_size else []
+    write_trials(journal, earlier)  # drops a line that was cut short
+    yield from earlier
+    while proposal := search.propose():
+        name, schedule = proposal
+        trial = Trial(kernel=name, schedule=schedule, machine=machine)
+        try:
+            seconds, default_seconds = bench.measure(launches[name], schedule)
+            trial = trial.replace(seconds=seconds, default_seconds=default_seconds)
+        except JobError as error:
+            trial = trial.replace(error=str(error))
+        append_trial(journal, trial)
+        yield trial
+
+
+def _finalists(trials: Sequence[Trial], machine: Machine) -> dict[str, list[Schedule]]:
+    """Each kernel's fastest schedules. Another machine's count only where this one has too few."""
+    finalists: dict[str, list[Schedule]] = {}
+    for trial in sorted(trials, key=lambda trial: (trial.machine != machine, trial.cost)):
+        if trial.cost < 1 and len(ranked := finalists.setdefault(trial.kernel, [])) < FINALISTS:
+            ranked.append(trial.schedule)
+    return finalists
+
+
+def _corners(curve: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    falls = [after for before, after in pairwise(curve) if after[1] < before[1]]
+    return list(dict.fromkeys([curve[0], *falls, curve[-1]]))
+
+
+def _notes(
+    given: Sequence[Trial], usable: Sequence[Trial], machine: Machine, applied: bool
+) -> Iterator[str]:
+    if others := {str(trial.machine) for trial in given if trial.machine != machine}:
+        yield (
+            "tuning.records holds trials from another CPU or thread count: "
+            f"{listing(sorted(others))}. Only what proved faster here is used; tune here to gain more."
+        )
+    if len(usable) < len(given):
+        yield (
+            f"{len(given) - len(usable)} of the {len(given)} trials in tuning.records fit no "
+            "kernel of this model, shape and CPU."
+        )
+    if not applied:
+        yield "A tuned job runs TVM's default schedules: no other was faster in the whole model."
