@@ -18,7 +18,7 @@ ui: setup
 		--backend-store-uri "$${MLFLOW_TRACKING_URI:-sqlite:///mlflow.db}"
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-real: setup
 	$(BIN)/pytest -m real $(ARGS)

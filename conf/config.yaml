@@ -16,11 +16,23 @@ model:
   task: null                # default: from the checkpoint's architecture
   revision: null            # a Hub branch, tag or commit
   trust: false              # true lets the checkpoint run its own code and load pickled weights
+  labels: null              # the classes in the model's order: a list, or a file with one a line
+  tokenizer: null           # a Hub id or a folder; default: the model's own
+  image:                    # how an image becomes pixels; default: the model's own processor
+    size: null              # 224 or [height, width], where the model leaves it open
+    channels: null          # 1 or 3, where the model leaves it open
+    crop: null              # keep this share of the shorter side, such as 0.875; default: stretch
+    pad: false              # fit the whole image, and fill the rest with black
+    interpolation: bilinear # nearest, bilinear, bicubic or lanczos
+    bgr: false              # blue first, as OpenCV has it
+    mean: null              # subtracted from pixels that run from 0 to 1; one, or one a channel
+    std: null               # what they are then divided by
 
 quantization:               # null keeps the recipe's own choice; no effect under `none`
   per_channel: null         # one scale for each output channel, not one for the tensor
   reduce_range: null        # 7-bit weights, which cannot saturate on a CPU without VNNI
   operators: null           # the operator types to quantize, such as [MatMul]
+  method: null              # how static_int8 finds ranges: minmax, entropy or percentile
 
 tuning:                     # for backends that search, such as tvm; the others run once
   trials: 0                 # measured candidates, for the whole model
@@ -34,16 +46,28 @@ tuning:                     # for backends that search, such as tvm; the others 
   records: null             # a tuning.jsonl to apply, and to go on from; it is never changed
   seed: 0
 
-precision: fp32
+precision: fp32             # fp32, fp16 or bf16; inputs and outputs stay fp32
 device: cpu
 input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's
+dynamic_dims: null          # the gears that one artifact serves: [1,2,3] or [[1,64],[1,128]]
 
 dataset:
-  path: null                # examples to score: a file or a folder
+  path: null                # examples to score: a file, a folder or a Hub data set
   limit: null               # score only the first rows
+  seed: null                # with a seed, `limit` takes a random sample instead
+  subset: null              # of a Hub data set
+  split: null               # of a Hub data set; default: validation, else test, else its first
   input_columns: null       # the text column (two for pairs) or image column; default: by name
   label_column: null        # default: by name; `none` scores by agreement with the baseline
   labels: null              # the model's label for each of the data's, such as {0: POSITIVE}
+
+calibration:                # examples for static_int8; their labels are never read
+  path: null                # those that are also scored are left out
+  limit: 500
+  seed: 0                   # null takes the first rows
+  subset: null
+  split: null               # of a Hub data set; default: train
+  input_columns: null       # default: as for the dataset
 
 baseline: null              # the backend whose plain run is 1.0x and 100%; default: the reference
 reference:                  # the backend whose outputs define "right", by kind of source
@@ -61,8 +85,9 @@ measure:
   rounds: 5                 # each in a fresh process, with the jobs shuffled
   warmup: null              # untimed calls before each round; default: until timings settle
   threads: null             # default: the physical cores that this process may use
-  scope: model
+  scope: model              # or pipeline: from the raw text or image to the answer
 
+profile: false              # time each operator too, in a run of its own
 timeout: 1800               # seconds a job may take, outside tuning
 output_dir: null            # default: a new dated folder under outputs/
 cache_dir: null             # default: $XDG_CACHE_HOME/infersweep, else ~/.cache/infersweep

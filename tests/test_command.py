@@ -92,7 +92,7 @@ def test_no_worker_outlives_the_command(tmp_path, arguments, stop):
 def test_the_parent_imports_no_runtime(tmp_path, arguments):
     script = (
         "import sys; from infersweep.cli import main; status = main();"
-        "heavy = {'torch', 'tvm', 'onnxruntime', 'transformers', 'mlflow'};"
+        "heavy = {'torch', 'tvm', 'onnxruntime', 'openvino', 'transformers', 'mlflow'};"
         "print(status, heavy & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, *arguments, "backend=tvm"]
@@ -102,5 +102,5 @@ def test_the_parent_imports_no_runtime(tmp_path, arguments):
 
 def test_help_lists_installed_backends_and_keys(tmp_path):
     done = infersweep(tmp_path, "--help")
-    assert "faulty, onnxruntime, pytorch, tvm" in done.stdout
+    assert "faulty, onnxruntime, openvino, pytorch, tvm" in done.stdout
     assert "min_retention: 0.99" in done.stdout

@@ -1,8 +1,11 @@
+"""Data as people save it."""
+
 import csv
 import json
-from types import SimpleNamespace
 
-import numpy as np
+import pandas
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,21 +13,17 @@ from PIL import Image
 
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
-from infersweep.shapes import TensorSpec
 from infersweep.source import resolve_source
 from infersweep.tasks import task_for
-from infersweep.tasks.feeding import run_rows
 
 
-def load_task(folder):
-    model = Model.model_construct(source=str(folder), task=None, revision=None, trust=False)
-    return task_for(resolve_source(model))
+def load_task(folder, **keys):
+    model = Model(source=str(folder), **keys)
+    return task_for(resolve_source(model), model)
 
 
 def read(folder, path, **keys):
-    return load_task(folder).read(
-        Dataset(**dict.fromkeys(Dataset.model_fields) | keys | {"path": path})
-    )
+    return load_task(folder).read(Dataset(path=str(path), **keys))
 
 
 @pytest.mark.parametrize(
@@ -35,6 +34,9 @@ def read(folder, path, **keys):
         ("a.csv", "Reviews, May\n\nid;sentence;label\n1;good, fine;POSITIVE\n2;NA;negative\n"),
         ("a.tsv", 'label\ttext\n1\t"good, fine"\n0\tNA'),
         ("a.jsonl", '{"text": "good, fine", "label": 1}\n\n{"Text": "NA", "label": "Negative"}\n'),
+        ("a.json", '{"text": "good, fine", "label": 1}\n{"text": "NA", "label": 0}\n'),
+        ("a.json", '{"rows": [{"text": "good, fine", "label": 1}, {"text": "NA", "label": 0}]}'),
+        ("a.json", '{"text": {"0": "good, fine", "1": "NA"}, "label": {"0": 1, "1": 0}}'),
     ],
 )
 def test_files_as_people_save_them_read_alike(models, tmp_path, name, content):
@@ -97,51 +99,83 @@ def test_a_missing_image_is_named_before_any_work(models, tmp_path):
         read(models / "resnet", tmp_path / "a.csv")
 
 
-class Recorder:
-    def __init__(self, respond, dims=None, names=("input_ids", "attention_mask")):
-        self.inputs = dict.fromkeys(names, TensorSpec("int32", dims))
-        self.respond, self.calls = respond, []
-
-    def run(self, inputs):
-        self.calls.append(inputs)
-        return self.respond(inputs)
+def test_parquet_reads_as_a_csv_does(models, tmp_path):
+    frame = pandas.DataFrame({"Text": ["null", "bad"], "label": [1.0, 0.0]}, index=[7, 3])
+    frame.to_parquet(tmp_path / "a.parquet")
+    examples = read(models / "classifier", tmp_path / "a.parquet")
+    assert (examples.inputs, examples.labels) == ([("null",), ("bad",)], [1, 0])
 
 
-def test_a_fixed_session_gets_padding_and_filler_that_is_never_scored():
-    session = Recorder(lambda feed: {"sum": feed["input_ids"].sum(axis=1)}, (2, 4), ["input_ids"])
-    rows = [{"input_ids": np.arange(n), "unused": np.arange(n)} for n in (2, 3, 4)]
-    assert [out["sum"] for out in run_rows(session, rows, {"input_ids": 10})] == [21, 13, 6]
-    assert [(list(c), c["input_ids"].shape) for c in session.calls] == [(["input_ids"], (2, 4))] * 2
+def test_class_numbers_in_another_order_are_matched_by_their_names(models, tmp_path):
+    features = {"label": {"_type": "ClassLabel", "names": ["positive", "negative"]}}
+    about = {"huggingface": json.dumps({"info": {"features": features}})}
+    table = pyarrow.table({"text": ["good", "bad"], "label": [0, 1]}, metadata=about)
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert read(models / "classifier", tmp_path / "a.parquet").labels == [1, 0]
 
 
-def test_pairs_keep_their_segments_and_long_rows_are_cut(models):
-    names = ("input_ids", "token_type_ids")
-    session = Recorder(lambda feed: {"logits": np.zeros((1, 2))}, names=names)
-    examples = SimpleNamespace(inputs=[("good", "bad film"), ("good " * 9, "bad")])
-    task = load_task(models / "classifier")
-    predictions = list(task.predict(examples, session, {"input_ids": (1, 8)}))
-    assert session.calls[0]["token_type_ids"].tolist() == [[0, 0, 0, 1, 1, 1]]
-    assert session.calls[1]["input_ids"].shape == (1, 8)
-    assert [prediction.truncated for prediction in predictions] == [False, True]
+def test_a_limit_on_sorted_data_is_noted_and_a_seed_samples(models, tmp_path):
+    rows = (f"row {n},{int(n >= 50)}" for n in range(100))
+    (path := tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
+    assert "only one class" in read(models / "classifier", path, limit=20).notes[0]
+    one, same, other = (read(models / "classifier", path, limit=20, seed=s) for s in (1, 1, 2))
+    assert one == same != other
+    assert (len(set(one.inputs)), set(one.labels), one.notes) == (20, {0, 1}, ())
 
 
-@pytest.mark.parametrize(("version", "otherwise"), [("v2.0", ""), ("1.1", "the")])
-def test_an_answer_is_found_in_a_late_window(models, tmp_path, version, otherwise):
-    def paragraph(context):
-        return {"context": context, "qas": [{"question": "where", "answers": [{"text": "Rome"}]}]}
+def test_a_text_past_the_limit_is_refused(models, tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,label\n{'x' * 1_000_001},1\n")
+    with pytest.raises(InputError, match="line 2: a text has over 1,000,000"):
+        read(models / "classifier", tmp_path / "a.csv")
 
-    paragraphs = [paragraph("the film " * 40 + "in Rome a plot"), paragraph("the film")]
-    path = tmp_path / "squad.json"
-    path.write_text(json.dumps({"version": version, "data": [{"paragraphs": paragraphs}]}))
-    task, examples = load_task(models / "answerer"), read(models / "answerer", path)
-    rome, first = task.tokenizer.convert_tokens_to_ids(["rome", "[CLS]"])
 
-    def point_at_rome(feed):
-        logits = (feed["input_ids"] == rome) * 9.0 + (feed["input_ids"] == first)
-        return {"start_logits": logits, "end_logits": logits}
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("io.txt", "-DOCSTART- O\n\nwho I-PER\nin O\nparis I-LOC\nrome I-LOC\n"),
+        ("bio.conll", "# id = 1\r\nwho\tNN\tB-PER\r\nin\tX\tO\r\nparis X B-LOC\r\nrome X I-LOC"),
+        ("a.jsonl", '{"tokens": ["who", "in", "paris", "rome"], "ner_tags": [1, 0, 3, 4]}'),
+        (
+            "a.jsonl",
+            '{"words": ["who", "in", "paris", "rome"], "tags": ["per", "O", "loc", "loc"]}',
+        ),
+    ],
+)
+def test_entities_read_alike_in_every_scheme(models, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    examples = read(models / "tagger", tmp_path / name)
+    assert examples.inputs == [("who", "in", "paris", "rome")]
+    assert examples.labels == [[("PER", 0, 0), ("LOC", 2, 3)]]
 
-    session = Recorder(point_at_rome)
-    predictions = list(task.predict(examples, session, {"input_ids": (1, 16)}))
-    assert [prediction.answer for prediction in predictions] == ["Rome", otherwise]
-    assert max(call["input_ids"].shape[1] for call in session.calls) == 16
-    assert task.grade(predictions, examples.labels).metrics == {"f1": 0.5, "exact_match": 0.5}
+
+def test_an_entity_that_the_model_lacks_must_be_mapped(models, tmp_path):
+    (path := tmp_path / "a.conll").write_text("rome B-CITY\nfilm B-WORK\n")
+    with pytest.raises(InputError, match="finds PER, LOC, and no 'CITY'"):
+        read(models / "tagger", path)
+    assert read(models / "tagger", path, labels={"CITY": "LOC", "WORK": "O"}).labels == [
+        [("LOC", 0, 0)]
+    ]
+
+
+@pytest.mark.parametrize(
+    "content", ['a,"b, c",4.5\nd,e,1\n', "Score;text1;text2\n4,5;a;b, c\n1;d;e"]
+)
+def test_scored_pairs_read_with_or_without_a_header(models, tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    examples = read(models / "embedder", tmp_path / "a.csv")
+    assert (examples.inputs, examples.labels) == ([("a", "b, c"), ("d", "e")], [4.5, 1])
+
+
+def test_questions_read_from_the_hubs_flat_form(models, tmp_path):
+    rows = [{"question": "who", "context": "rome", "answers": {"text": t}} for t in (["rome"], [])]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    examples = read(models / "answerer", tmp_path / "a.jsonl", limit=1)
+    assert (examples.inputs, examples.labels) == ([("who", "rome", True)], [["rome"]])
+
+
+def test_an_image_that_is_cut_short_is_named_before_any_work(models, tmp_path):
+    (tmp_path / "dog").mkdir()
+    Image.effect_noise((64, 64), 50).save(file := tmp_path / "dog/a.jpg")
+    file.write_bytes(file.read_bytes()[:900])
+    with pytest.raises(InputError, match=r"a\.jpg: cannot read the image"):
+        read(models / "resnet", tmp_path)

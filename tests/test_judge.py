@@ -5,7 +5,8 @@ import pytest
 from infersweep.judge import judge, succeeded
 from infersweep.manifest import Goal
 from infersweep.result import Cohort, Result, Scoring, Variant
-from infersweep.table import print_verdicts, write_csv
+from infersweep.spreadsheet import write_table
+from infersweep.table import print_verdicts, rows
 
 COHORT = Cohort(
     model="m", input_shape="1x128", device="cpu", threads=2, scope="model", dataset="d", cpu="c"
@@ -87,7 +88,7 @@ def test_success_needs_a_requested_job_and_no_failure():
 
 def test_users_text_stays_text_and_the_table_fits(tmp_path, capsys):
     judged = verdict(result("[red]x" + "-long" * 30, 1, cohort=COHORT.replace(model="=1+1")))
-    write_csv(judged.results, tmp_path / "results.csv")
+    write_table(tmp_path / "results.csv", rows(judged.results))
     with (tmp_path / "results.csv").open() as file:
         assert [row["model"] for row in csv.DictReader(file)] == ["m", "'=1+1"]
     print_verdicts([judged])

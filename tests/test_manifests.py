@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from infersweep.compose import choices, compose
 from infersweep.errors import InputError
 from infersweep.plan import plan
-from infersweep.shapes import format_shapes, parse_shapes
+from infersweep.serving.tensors import format_shapes
+from infersweep.shapes import parse_shapes
 
 
 def manifests(*overrides):
@@ -66,6 +67,13 @@ def test_a_misspelt_key_in_a_users_manifest_is_refused(tmp_path):
         ("measure.iterations=2", "at least measure.rounds"),
         ("device=tpu", "device cannot be 'tpu'"),
         ("demo", "not key=value"),
+        ("input_shape=data:1,3,224,224", "Write input_shape=data:1x3x224x224"),
+        ("dynamic_dims=[1],[2],[3]", r"Write 'dynamic_dims=\[1,2,3\]'"),
+        ("dynamic_dims=[1,64],[1,128]", r"Write 'dynamic_dims=\[\[1,64\],\[1,128\]\]'"),
+        ("dynamic_dims=[[1],[1,2]]", "as many sizes"),
+        (f"dynamic_dims={list(range(1, 102))}", "at most 100"),
+        ("timeout=range(1,999999999)", "the limit is 10,000"),
+        ("model.image.maen=1", "Did you mean model.image.mean"),
     ],
 )
 def test_a_wrong_key_or_value_is_named(override, message):
@@ -102,24 +110,44 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models
     ("overrides", "message"),
     [
         (["model.source={}/classifier", "input_shape=1x65"], "positions for 64 tokens"),
-        (["model.source={}/classifier", "input_shape=1x3x8x8"], "batch x length"),
-        (["model.source={}/resnet", "input_shape=1x1x32x32"], "takes 3 channels"),
-        (["model.source={}/dense.onnx"], "input_shape='x:1x32'"),
+        (["model.source={}/classifier", "input_shape=1x3x8x8"], r"\[batch, length\]"),
+        (["model.source={}/resnet", "input_shape=1x1x32x32"], r"\[batch, 3, height"),
+        (["model.source={}/dense.onnx"], "input_shape=1x32"),
         (["model.source={}/dense.onnx", "input_shape=1x33"], r"x \[N, 32\]"),
         (["model.source={}/dense.onnx", "input_shape=z:1x32"], "no input z"),
-        (["model.source={}/dense.onnx", "input_shape=9999999x9999999"], "the limit"),
+        (["model.source={}/dense.onnx", "input_shape=999999999x32"], "the limit"),
         (["model.source={}/vocab.txt"], "not an ONNX model"),
         (["model.source={}/absent.onnx"], "no file or folder"),
         (["model.source={}"], "name the file: model.source="),
         (["model.source={}/resnet", "baseline=pytorhc"], "Did you mean pytorch"),
         (["model.source={}/resnet", "measure.threads=9999"], "may use only"),
         (["model.source={}/resnet", "output_dir=a,b"], "one output_dir"),
+        (["model.source={}/resnet", "quantization=static_int8"], "Give calibration.path"),
+        (["model.source={}/dense.onnx", "dynamic_dims=[[1,2]]"], "does not fit"),
+        (["model.source={}/dense.onnx", "measure.scope=pipeline"], "set model.task"),
         ([], "Name a model"),
     ],
 )
 def test_planning_refuses_what_cannot_work(models, overrides, message):
     with pytest.raises(InputError, match=message):
         plan(manifests(*(override.format(models) for override in overrides)))
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "shapes"),
+    [
+        ("dense.onnx", ["dynamic_dims=[1,3]"], ["1x32", "3x32"]),
+        ("classifier", ["dynamic_dims=[1,2]", "input_shape=1x9"], ["1x9", "2x9"]),
+        ("classifier", ["dynamic_dims=[[1,8],[4,16]]"], ["1x8", "4x16"]),
+        ("classifier", ["dynamic_dims=[8,16]", "input_shape=2x-1"], ["2x8", "2x16"]),
+        ("classifier", ["input_shape=input_ids:3x7"], ["3x7"]),
+        ("resnet", ["dynamic_dims=[[16,24]]"], ["1x3x16x24"]),
+    ],
+)
+def test_each_gear_is_a_job_beside_its_own_baseline(models, model, overrides, shapes):
+    jobs = plan(manifests(f"model.source={models}/{model}", "backend=tvm", *overrides))
+    assert [job.cohort.input_shape for job in jobs] == [s for s in shapes for _ in range(2)]
+    assert [len(job.request.gears) for job in jobs] == [1, len(shapes)] * len(shapes)
 
 
 SHAPES = st.lists(st.integers(1, 50), max_size=4).map(tuple)
@@ -137,4 +165,4 @@ def test_any_text_is_a_shape_or_a_clear_error(text):
         shapes = parse_shapes(text)
     except InputError:
         return
-    assert all(size > 0 for shape in shapes.values() for size in shape)
+    assert all(size > 0 or size == -1 for shape in shapes.values() for size in shape)

@@ -13,7 +13,7 @@ from PIL import Image
 from infersweep.errors import InputError
 from tiny_models import WORDS, graph
 
-BACKENDS = ("pytorch", "onnxruntime", "tvm")
+BACKENDS = ("pytorch", "onnxruntime", "tvm", "openvino")
 
 
 def sentences(count, longest=20):
@@ -32,7 +32,7 @@ def assert_all_backends_agree(results, metrics):
     baseline = results["pytorch"].metrics
     for name in BACKENDS:
         assert results[name].status == "ok", results[name].reason
-        assert results[name].metrics["agreement"] == 1
+        assert results[name].metrics["agreement"] == pytest.approx(1, abs=1e-5)
         assert results[name].metrics["output_max_abs_diff"] < 1e-4
         for metric in metrics:
             assert results[name].metrics[metric] == baseline[metric]
@@ -50,7 +50,7 @@ def test_text_pairs_score_alike_on_every_backend(sweep, models, tmp_path):
     )
     assert_all_backends_agree(results, ["accuracy", "f1"])
     assert 0 < results["tvm"].metrics["truncated"] == results["pytorch"].metrics["truncated"] < 1
-    assert [results[name].scoring.padded for name in BACKENDS] == [False, False, True]
+    assert [results[name].scoring.padded for name in BACKENDS] == [False, False, True, True]
     job = tmp_path / "out" / "tvm"
     assert {"manifest.yaml", "result.json", "job.log", "convert"} < {p.name for p in job.iterdir()}
     samples = json.loads((job / "benchmark" / "samples.json").read_text())["rounds_s"]
@@ -69,6 +69,24 @@ def test_questions_score_alike_on_every_backend(sweep, models, tmp_path):
         f"dataset.path={tmp_path}/a.json",
     )
     assert_all_backends_agree(results, ["f1", "exact_match"])
+
+
+def test_entities_score_alike_on_every_backend(sweep, models, tmp_path):
+    chance, tags = random.Random(0), ["O", "B-PER", "I-PER", "B-LOC"]
+    rows = ("".join(f"{w} {chance.choice(tags)}\n" for w in s.split()) for s in sentences(20))
+    (tmp_path / "a.conll").write_text("\n".join(rows))
+    overrides = f"model.source={models}/tagger", f"dataset.path={tmp_path}/a.conll"
+    results = sweep(*overrides, f"backend={','.join(BACKENDS)}", "input_shape=1x16")
+    assert_all_backends_agree(results, ["f1"])
+    assert 0 < results["tvm"].metrics["f1"] < 1
+
+
+def test_embeddings_score_alike_on_every_backend(sweep, models, tmp_path):
+    texts = sentences(24)
+    (tmp_path / "a.csv").write_text("\n".join(f"{texts[n]},{texts[n + 12]},{n}" for n in range(12)))
+    overrides = f"model.source={models}/embedder", f"dataset.path={tmp_path}/a.csv"
+    results = sweep(*overrides, f"backend={','.join(BACKENDS)}", "input_shape=3x16")
+    assert_all_backends_agree(results, ["spearman"])
 
 
 def test_images_score_alike_on_every_backend(sweep, models, tmp_path):

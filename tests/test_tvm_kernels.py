@@ -11,8 +11,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from infersweep.errors import InputError, UnsupportedError
+from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs
+from infersweep.serving.tensors import RefusedError
 from infersweep_onnx.static import make_static
 from infersweep_tvm.assembly import assemble, compile_module
 from infersweep_tvm.graph import read_graph
@@ -59,7 +60,7 @@ def check(model, processor=AVX2, seed=0, wanted=lambda schedule: True, scale=1):
             for launch in program.launches
         }
         schedules = {name: chance.choice(space) for name, space in spaces.items() if space and seed}
-        assemble(Path(scratch), program, schedules, llvm_target(), processor)
+        assemble(Path(scratch), [program], schedules, llvm_target(), processor)
         actual = TvmSession(Path(scratch), threads=1).run(feed)
     for ours, theirs in zip(actual.values(), expected, strict=True):
         assert ours.shape == theirs.shape
@@ -275,7 +276,7 @@ def mixed_model():
 def test_operators_without_a_kernel_of_ours_are_right_and_threaded(tmp_path):
     assert {"stock", "convolution"} < set(check(mixed_model(), AVX512))
     program = lowered(model_of(declare(x=(64, 1024)), "y = Sin(x)"), tmp_path)
-    source = compile_module(tmp_path, program, {}, llvm_target(), AVX2)[0].mod.imports[0]
+    source = compile_module(tmp_path, [program], {}, llvm_target(), AVX2).mod.imports[0]
     assert "TVMBackendParallelLaunch" in source.inspect_source("ll")
     assert "<8 x float>" in source.inspect_source("ll")
 
@@ -283,14 +284,14 @@ def test_operators_without_a_kernel_of_ours_are_right_and_threaded(tmp_path):
 def test_it_compiles_for_arm(tmp_path):
     target = llvm_target("neoverse-n1", "aarch64-linux-gnu")
     program = lowered(mixed_model(), tmp_path)
-    executable, _ = compile_module(tmp_path, program, {}, target, processor_of(target, 4))
+    executable = compile_module(tmp_path, [program], {}, target, processor_of(target, 4))
     assert "fmla" in executable.mod.imports[0].inspect_source("asm")
 
 
 def test_an_index_outside_a_table_is_refused(tmp_path):
     model = model_of("int64[1, 2] ids", "y = Gather(table, ids)", table=(5, 20))
-    assemble(tmp_path, lowered(model, tmp_path), {}, llvm_target(), AVX2)
-    with pytest.raises(InputError, match="table of 5 rows"):
+    assemble(tmp_path, [lowered(model, tmp_path)], {}, llvm_target(), AVX2)
+    with pytest.raises(RefusedError, match="table of 5 rows"):
         TvmSession(tmp_path, threads=1).run({"ids": np.array([[0, 5]])})
 
 

@@ -58,11 +58,15 @@ def _save_checkpoints(folder):
         depths=[1, 1],
         id2label={0: "tabby, tabby cat", 1: "dog", 2: "sea lion"},
     )
+    tags = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+    tagger = hf.BertConfig(**bert.to_diff_dict() | {"id2label": tags, "label2id": None})
     images = hf.ConvNextImageProcessor(size={"shortest_edge": 32})
     for name, model, preprocessor in [
         ("classifier", hf.BertForSequenceClassification(bert), tokenizer),
         ("answerer", hf.BertForQuestionAnswering(bert), tokenizer),
         ("resnet", hf.ResNetForImageClassification(resnet), images),
+        ("tagger", hf.BertForTokenClassification(tagger), tokenizer),
+        ("embedder", hf.BertModel(bert), tokenizer),
     ]:
         model.save_pretrained(folder / name)
         preprocessor.save_pretrained(folder / name)

@@ -1,6 +1,7 @@
 """Steps that the ONNX backends share. Each artifact is a folder that holds MODEL."""
 
 from infersweep.backend import Request
+from infersweep.serving.tensors import Shapes
 from infersweep.steps import Step
 
 MODEL = "model.onnx"
@@ -16,7 +17,7 @@ def onnx_model(request: Request) -> Step:
     return Step("infersweep_onnx.export:export", arguments, "torch", libraries, extra="pytorch")
 
 
-def static_model(request: Request) -> Step:
-    """The same at the job's shapes, with its constants folded and its unread work removed."""
-    arguments = {"model": onnx_model(request), "shapes": request.shapes}
+def static_model(request: Request, shapes: Shapes) -> Step:
+    """The same at these shapes, with its constants folded and its unread work removed."""
+    arguments = {"model": onnx_model(request), "shapes": shapes}
     return Step("infersweep_onnx.static:make_static", arguments, "onnx", LIBRARIES)

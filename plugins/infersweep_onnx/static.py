@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 import onnx
 
 from infersweep.onnx_file import graph_inputs
-from infersweep.shapes import Shapes
+from infersweep.serving.tensors import Shapes
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import rewritten, save
 from infersweep_onnx.unread import drop_unread_work

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 from infersweep_onnx.files import opset
 
 _ELEMENTWISE = (

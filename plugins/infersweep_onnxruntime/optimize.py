@@ -7,6 +7,7 @@ from onnxruntime.transformers.optimizer import optimize_by_fusion
 
 from infersweep.machine import Cpu
 from infersweep.source import Source
+from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import rewritten, save
 
@@ -26,7 +27,7 @@ _EARLY_FUSIONS = (
 )
 
 
-def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu) -> None:
+def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu) -> Facts:
     """`cpu` is in the key because level 99 lays weights out for this CPU's vectors."""
     without = ["ConstantSharing", *(_EARLY_FUSIONS if level != "O1" else ())]
     graph = rewritten(model / MODEL, _RUNTIME_LEVELS[level], without)
@@ -41,3 +42,7 @@ def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu) ->
         sizes = (heads, width) if isinstance(heads, int) else (0, 0)
         graph = optimize_by_fusion(graph, family, *sizes, options).model
     save(graph, out)
+    if not any(node.domain == "com.microsoft.nchwc" for node in graph.graph.node):
+        return Facts()
+    is_wide = "avx512f" in cpu.instruction_sets
+    return Facts(cpu_needs=(cpu.architecture, "avx512f" if is_wide else "no avx512f"))

@@ -1,55 +1,86 @@
-"""Dynamic int8 quantization."""
+"""Int8, with activations scaled on each call or by calibrated ranges."""
 
+import json
 import shutil
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx
-from onnxruntime.quantization import QuantType, quantize_dynamic
-from onnxruntime.quantization.registry import IntegerOpsRegistry
+from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static, registry
+from onnxruntime.quantization.calibrate import load_tensors_data
 
+from infersweep.backend import int8_facts
 from infersweep.errors import UnsupportedError, suggest
-from infersweep.machine import Cpu
+from infersweep.onnx_file import read_onnx
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
+from infersweep_onnxruntime.calibrate import OPERATORS, PRODUCTS, RANGES
 from infersweep_onnxruntime.recipes import Recipe
 
-_SATURATION = (
-    "This CPU has no VNNI, so full-range int8 products saturate: use quantization=dynamic_int8, "
-    "or quantization.reduce_range=true."
-)
+_INT8_OPERATORS = ("Quantize", "Integer", "QLinear", "QAttention", "QGemm", "QEmbed")
 
 
-def quantize(out: Path, *, model: Path, recipe: Recipe, cpu: Cpu) -> Facts:
-    for name in set(recipe.operators) - IntegerOpsRegistry.keys():
-        raise UnsupportedError(f"{name} has no int8 form. {suggest(name, IntegerOpsRegistry)}")
+def dynamic(out: Path, *, model: Path, recipe: Recipe, saturates: bool) -> Facts:
+    _check_operators(recipe.operators, registry.IntegerOpsRegistry)
+    with _quantizing(model, out, recipe, recipe.operators) as arguments:
+        arguments["extra_options"]["EnableSubgraph"] = True
+        quantize_dynamic(**arguments)
+    return int8_facts(recipe.full_range, saturates)
+
+
+def static(out: Path, *, model: Path, recipe: Recipe, saturates: bool) -> Facts:
+    operators = json.loads((model / OPERATORS).read_bytes())
+    _check_operators(operators, registry.QDQRegistry | registry.QLinearOpsRegistry)
+    with _quantizing(model, out, recipe, operators) as arguments:
+        if set(operators) <= set(PRODUCTS):  # what follows is in float, so rounding gains nothing
+            arguments["extra_options"]["OpTypesToExcludeOutputQuantization"] = operators
+        quantize_static(
+            **arguments,
+            activation_type=QuantType.QUInt8,
+            calibrate_method=load_tensors_data(model / RANGES).calibration_method,
+            calibration_cache_path=model / RANGES,
+        )
+    return int8_facts(recipe.full_range, saturates)
+
+
+@contextmanager
+def _quantizing(
+    model: Path, out: Path, recipe: Recipe, operators: Collection[str]
+) -> Iterator[dict[str, Any]]:
+    """Gives the arguments that both quantizers take, and checks what they leave."""
     with TemporaryDirectory(dir=out) as scratch:  # the quantizer writes beside its input
         shutil.copytree(model, scratch, dirs_exist_ok=True)
-        quantize_dynamic(
-            Path(scratch, MODEL),
-            out / MODEL,
-            op_types_to_quantize=list(recipe.operators),
-            per_channel=recipe.per_channel,
-            reduce_range=recipe.reduce_range,
-            weight_type=QuantType.QInt8 if recipe.signed_weights else QuantType.QUInt8,
-            use_external_data_format=(model / f"{MODEL}.data").exists(),
-            extra_options={
+        yield {
+            "model_input": Path(scratch, MODEL),
+            "model_output": out / MODEL,
+            "op_types_to_quantize": list(operators),
+            "per_channel": recipe.per_channel,
+            "reduce_range": recipe.reduce_range,
+            "weight_type": QuantType.QInt8 if recipe.signed_weights else QuantType.QUInt8,
+            "use_external_data_format": (model / f"{MODEL}.data").exists(),
+            "extra_options": {
                 "WeightSymmetric": True,
                 "MatMulConstBOnly": not recipe.computed_products,
-                "EnableSubgraph": True,
                 # ONNX cannot infer the types that ONNX Runtime's fused operators give.
                 "DefaultTensorType": onnx.TensorProto.FLOAT,
             },
-        )
-    if _int8_weights(out) <= _int8_weights(model):
+        }
+    if _int8_operators(out) <= _int8_operators(model):
         raise UnsupportedError(
-            f"Nothing to quantize: the graph has no fp32 weights in {', '.join(recipe.operators)}."
+            f"Nothing to quantize: the graph has no fp32 weights in {', '.join(operators)}."
         )
-    saturates = cpu.saturates_int8 and recipe.signed_weights and not recipe.reduce_range
-    return Facts(risk=_SATURATION if saturates else "")
 
 
-def _int8_weights(folder: Path) -> int:
-    weights = onnx.load(folder / MODEL, load_external_data=False).graph.initializer
-    int8 = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-    return sum(tensor.data_type in int8 for tensor in weights)
+def _check_operators(names: Iterable[str], known: Collection[str]) -> None:
+    for name in set(names) - set(known):
+        raise UnsupportedError(f"{name} has no int8 form. {suggest(name, known)}")
+
+
+def _int8_operators(folder: Path) -> int:
+    counts = read_onnx(folder / MODEL).operators.items()
+    return sum(
+        n for name, n in counts if any(part.lower() in name.lower() for part in _INT8_OPERATORS)
+    )

@@ -17,6 +17,11 @@ class Recipe(Record):
         *("Conv", "Transpose"),
     )
 
+    @property
+    def full_range(self) -> bool:
+        """Unsigned weights take a path that cannot saturate."""
+        return self.signed_weights and not self.reduce_range
+
 
 PRESETS = {
     "arm64": Recipe(),
@@ -30,5 +35,5 @@ def recipe_for(quantization: Quantization, cpu: Cpu) -> Recipe:
     # Dynamic int8 convolutions are several times slower than fp32 ones.
     operators = tuple(op for op in Recipe().operators if op not in ("Conv", "Transpose"))
     ours = Recipe(reduce_range=cpu.saturates_int8, computed_products=False, operators=operators)
-    overrides = quantization.model_dump(exclude={"name"}, exclude_none=True)
+    overrides = quantization.model_dump(exclude={"name", "method"}, exclude_none=True)
     return PRESETS.get(quantization.name, ours).replace(**overrides)

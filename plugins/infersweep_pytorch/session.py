@@ -2,70 +2,89 @@
 
 import inspect
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import modeling_utils  # noqa: F401  (slow, so the fork server imports it once)
+from safetensors.torch import load_file
+from transformers import modeling_utils  # slow, so the fork server imports it once
 
-from infersweep.errors import JobError, listing
-from infersweep.shapes import Arrays, TensorSpec
-from infersweep.source import Source
+from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
 
+LOADING, INT8_WEIGHTS = "loading.json", "int8.safetensors"
 _CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
     "question-answering": "AutoModelForQuestionAnswering",
     "image-classification": "AutoModelForImageClassification",
     "feature-extraction": "AutoModel",
 }
-_LOADING = "loading.json"
 
 
-def gather(out: Path, *, source: Source) -> None:
-    """Copies, never links: a user's file may be rewritten in place."""
-    for file in source.files:
-        is_model = file.suffix in (".safetensors", ".bin", ".py") or ".index." in file.name
-        if is_model or file.name == "config.json":
-            shutil.copyfile(file, out / file.name)
-    (out / _LOADING).write_text(json.dumps({"task": source.task, "trusted": source.trusted}))
-
-
-def load_model(folder: Path, task: str, trusted: bool) -> Any:
-    model, report = getattr(transformers, _CLASSES[task]).from_pretrained(
+def load_model(folder: Path) -> Any:
+    loading = json.loads((folder / LOADING).read_bytes())
+    kind, trusted = getattr(transformers, _CLASSES[loading["task"]]), loading["trusted"]
+    if (folder / INT8_WEIGHTS).exists():
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        with modeling_utils.no_init_weights():
+            model = kind.from_config(config, trust_remote_code=trusted, dtype=torch.float32)
+        return _with_int8_weights(model, load_file(folder / INT8_WEIGHTS)).eval()
+    model, report = kind.from_pretrained(
         folder,
-        dtype=torch.float32,
+        dtype=getattr(torch, loading["dtype"]),
         trust_remote_code=trusted,
         use_safetensors=None if trusted else True,
         output_loading_info=True,
     )
     # Transformers fills these with random numbers. An encoder's pooler is not in its output.
-    missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
-    if missing:
-        raise JobError(
-            f"The checkpoint has no weights for {listing(missing, 4)}: it was not trained for "
-            f"{task}. Check model.task."
+    if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+        raise RefusedError(
+            f"The checkpoint has no weights for {', '.join(missing[:4])}: it was not trained for "
+            f"{loading['task']}. Check model.task."
         )
     return model.eval()
+
+
+def _with_int8_weights(model: Any, saved: dict[str, Any]) -> Any:
+    """PyTorch saves its quantized layers only as a pickle, so they are made anew."""
+    scales = {
+        key.removesuffix(".scales"): saved.pop(key)
+        for key in list(saved)
+        if key.endswith(".scales")
+    }
+    weights = {name: saved.pop(f"{name}.weight") for name in scales}
+    model.load_state_dict(saved, strict=False)
+    for name, scale in scales.items():
+        zeros, values = torch.zeros(len(scale), dtype=torch.long), weights[name] * scale[:, None]
+        layer = torch.ao.nn.quantized.dynamic.Linear(*values.shape[::-1])
+        packed = torch.quantize_per_channel(values, scale, zeros, 0, torch.qint8)
+        layer.set_weight_bias(packed, model.get_submodule(name).bias)
+        model.set_submodule(name, layer)
+    return model
 
 
 class PyTorchSession:
     def __init__(self, folder: Path, threads: int) -> None:
         torch.set_num_threads(threads)
-        self.model = load_model(folder, **json.loads((folder / _LOADING).read_bytes()))
-        if self.model.main_input_name == "pixel_values":
+        self.model = model = load_model(folder)
+        self.dtype = model.dtype
+        if model.main_input_name == "pixel_values":
             self.inputs = {"pixel_values": TensorSpec("float32")}
         else:
             names = ["input_ids", "attention_mask"]
-            accepted = inspect.signature(self.model.forward).parameters
+            accepted = inspect.signature(model.forward).parameters
             # GPT-2 accepts segments, and would add a token's embedding for each.
-            if "token_type_ids" in accepted and not self.model.config.model_type.startswith("gpt"):
+            if "token_type_ids" in accepted and not model.config.model_type.startswith("gpt"):
                 names.append("token_type_ids")
             self.inputs = dict.fromkeys(names, TensorSpec("int64"))
+        if json.loads((folder / LOADING).read_bytes())["compiled"]:
+            self.model = torch.compile(model, options={"freezing": True})
 
     def run(self, inputs: Arrays) -> Arrays:
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        if "pixel_values" in tensors:
+            tensors["pixel_values"] = tensors["pixel_values"].to(self.dtype)
         with torch.inference_mode():
             outputs = self.model(**tensors, return_dict=True)
-        return {name: value.numpy() for name, value in outputs.items() if torch.is_tensor(value)}
+        return {name: v.float().numpy() for name, v in outputs.items() if torch.is_tensor(v)}

@@ -4,12 +4,13 @@ import os
 import shutil
 
 from infersweep.backend import Backend, Request
+from infersweep.cache import SEARCHES
 from infersweep.digests import digest
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import Record
 from infersweep.steps import Step
 from infersweep_onnx import static_model
-from infersweep_tvm.tuning.records import Machine, read_trials
+from infersweep_tvm.tuning.records import RECORDS, Machine, read_trials
 
 
 class TvmOptions(Record):
@@ -19,9 +20,12 @@ class TvmOptions(Record):
 
 class Tvm(Backend):
     session = "infersweep_tvm.session:TvmSession"
+    profiler = "infersweep_tvm.profiling:profile"
     worker = "tvm"
     libraries = ("apache-tvm", "apache-tvm-ffi", "xgboost-cpu")
+    runtime = ("apache-tvm", "apache-tvm-ffi")
     extra = "tvm"
+    fixes_shapes = True
     options = TvmOptions
     tunes = True
 
@@ -30,7 +34,8 @@ class Tvm(Backend):
         manifest, tuning = request.manifest, request.manifest.tuning
         mcpu = manifest.backend.options.get("mcpu")
         machine = Machine(cpu=request.cpu.name, mcpu=mcpu, threads=len(request.cores))
-        arguments = {"model": static_model(request), "machine": machine, "cpu": request.cpu}
+        gears = {f"gear{n}": static_model(request, gear) for n, gear in enumerate(request.gears)}
+        arguments = {"machine": machine, "cpu": request.cpu, **gears}
         untuned = self.step("infersweep_tvm.build:compile_model", arguments)
         if not tuning.wanted:
             return untuned
@@ -44,8 +49,8 @@ class Tvm(Backend):
             context={
                 "cores": request.cores,
                 "task": request.task,
-                "shapes": request.shapes,
-                "journal": manifest.cache_dir / "searches" / f"{search}.jsonl",
+                "shapes": request.gears,
+                "journal": manifest.cache_dir / SEARCHES / search / RECORDS,
                 "shown_at": request.folder,
             },
         )

@@ -1,23 +1,22 @@
 """Compiles a program with chosen schedules into an artifact, through Relax."""
 
-import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 from infersweep_tvm.generic import scheduled
 from infersweep_tvm.graph import with_arguments
 from infersweep_tvm.kernels.base import OWN_KERNEL, Schedule
 from infersweep_tvm.library import relax, tirx, tvm
-from infersweep_tvm.program import Launch, Program, Tensor
-from infersweep_tvm.session import ALIGNMENT, DESCRIPTION, LIBRARY, WEIGHTS
-from infersweep_tvm.target import Processor, instruction_sets
+from infersweep_tvm.program import Launch, Program, Tensor, View, shared_packing
+from infersweep_tvm.session import DESCRIPTION, LIBRARY, WEIGHTS
+from infersweep_tvm.target import Processor
+from infersweep_tvm.weights import WeightsFile
 
 PIPELINE = "infersweep"
 _LARGEST_EMBEDDED = 64  # elements; some of TVM's operators must see their small constants
@@ -25,35 +24,39 @@ _LARGEST_EMBEDDED = 64  # elements; some of TVM's operators must see their small
 
 def assemble(
     out: Path,
-    program: Program,
+    programs: Sequence[Program],
     schedules: Mapping[str, Schedule],
     target: Any,
     processor: Processor,
 ) -> None:
-    """A workload that `schedules` does not name gets its default."""
-    executable, weights = compile_module(out, program, schedules, target, processor)
-    executable.export_library(str(out / LIBRARY))
-    description = {
-        "inputs": {name: [tensor.shape, tensor.dtype] for name, tensor in program.inputs.items()},
-        "outputs": list(program.outputs),
-        "index_limits": program.index_limits,
-        "weights": weights,
-        "instruction_sets": instruction_sets(target),
-    }
-    (out / DESCRIPTION).write_text(json.dumps(description))
+    """One function for each gear. A workload that `schedules` does not name gets its default."""
+    compile_module(out, programs, schedules, target, processor).export_library(str(out / LIBRARY))
 
 
 def compile_module(
     out: Path,
-    program: Program,
+    programs: Sequence[Program],
     schedules: Mapping[str, Schedule],
     target: Any,
     processor: Processor,
-) -> tuple[Any, list[tuple[int, Shape, str]]]:
-    """Writes the weights. Gives the code, not yet linked, and where each weight lies."""
+) -> Any:
+    """Writes the weights and the description. Gives the code, not yet linked."""
     with (out / WEIGHTS).open("wb") as file:
-        weights = _WeightsFile(file)
-        module = _relax_module(program, schedules, processor, weights)
+        writer = _ModuleWriter(
+            shared_packing(programs, schedules, processor), processor, WeightsFile(file)
+        )
+        gears = [writer.add_gear(f"gear{n}", program) for n, program in enumerate(programs)]
+    first, workloads = programs[0], (one.workload for p in programs for one in p.launches)
+    description = {
+        "inputs": {name: tensor.dtype for name, tensor in first.inputs.items()},
+        "outputs": list(first.outputs),
+        "index_limits": first.index_limits,
+        "gears": gears,
+        "weights": writer.weights.entries,
+        "kernels": {workload.name: workload.sizes for workload in workloads},
+    }
+    (out / DESCRIPTION).write_text(json.dumps(description))
+    module = writer.builder.get()
     stock_passes = [
         *relax.backend.cpu_generic.library_dispatch_passes(target),
         relax.transform.LegalizeOps(),
@@ -69,82 +72,71 @@ def compile_module(
         if isinstance(function, tirx.PrimFunc) and not _is_own(function):
             module[name] = scheduled(function, processor)
     # Relax plans the buffers here, so that tensors which are never live together share one.
-    return relax.build(module, target, tir_pipeline=PIPELINE), weights.entries
+    return relax.build(module, target, tir_pipeline=PIPELINE)
 
 
-class _WeightsFile:
-    """Weights stay out of the library, which links in no time for it. Equal ones are kept once."""
+class _ModuleWriter:
+    def __init__(
+        self, schedules: Mapping[str, Schedule], processor: Processor, weights: WeightsFile
+    ) -> None:
+        self.schedules, self.processor, self.weights = schedules, processor, weights
+        self.builder = relax.BlockBuilder()
+        self._kernels: dict[str, Any] = {}
+        self._values: dict[Tensor, Any] = {}
+        self._parameters: dict[int, Any] = {}
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        self.entries: list[tuple[int, Shape, str]] = []
-        self._numbers: dict[tuple[bytes, Shape, str], int] = {}
+    def add_gear(self, name: str, program: Program) -> dict[str, Any]:
+        """Gives its inputs' shapes, and the numbers of the weights that follow them."""
+        builder, self._parameters = self.builder, {}
+        self._values = {
+            tensor: relax.Var(f"input{number}", relax.TensorType(tensor.shape, tensor.dtype))
+            for number, tensor in enumerate(program.inputs.values())
+        }
+        inputs = list(self._values.values())
+        with builder.function(name):
+            with builder.dataflow():
+                for step in program.steps:
+                    if isinstance(step, Launch):
+                        expr = self._launch(step)
+                    else:
+                        expr = with_arguments(step.expr, iter(self._dense(step.inputs)).__next__)
+                    self._values[step.output] = builder.emit(expr)
+                result = builder.emit_output(relax.Tuple(self._dense(program.outputs.values())))
+            builder.emit_func_output(result, params=[*inputs, *self._parameters.values()])
+        shapes = {name: tensor.shape for name, tensor in program.inputs.items()}
+        return {"shapes": shapes, "weights": list(self._parameters)}
 
-    def add(self, array: NDArray[Any]) -> int:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        key = hashlib.sha256(data).digest(), array.shape, array.dtype.name
-        if key not in self._numbers:
-            self._numbers[key] = len(self.entries)
-            self.entries.append((self.file.tell(), array.shape, array.dtype.name))
-            self.file.write(data)
-            self.file.write(bytes(-data.nbytes % ALIGNMENT))
-        return self._numbers[key]
-
-
-def _relax_module(
-    program: Program, schedules: Mapping[str, Schedule], processor: Processor, weights: _WeightsFile
-) -> Any:
-    builder = relax.BlockBuilder()
-    values = {
-        tensor: relax.Var(f"input{number}", relax.TensorType(tensor.shape, tensor.dtype))
-        for number, tensor in enumerate(program.inputs.values())
-    }
-    inputs, parameters, kernels = list(values.values()), dict[int, Any](), dict[str, Any]()
-
-    def stored(array: NDArray[Any]) -> Any:
-        number = weights.add(array)
-        kind = relax.TensorType(array.shape, array.dtype.name)
-        return parameters.setdefault(number, relax.Var(f"weights{number}", kind))
-
-    def value(tensor: Tensor, shape: Shape) -> Any:
-        if tensor.constant is not None:
-            array = tensor.constant.reshape(shape)
-            return (
-                stored(array)
-                if array.size > _LARGEST_EMBEDDED
-                else relax.const(array, tensor.dtype)
-            )
-        same = tensor.shape == shape
-        return values[tensor] if same else builder.emit(relax.op.reshape(values[tensor], shape))
-
-    def launch(step: Launch) -> Any:
-        workload, kernel = step.workload, step.workload.kernel
-        schedule = schedules.get(workload.name) or kernel.default(processor)
-        arguments = [value(tensor, (math.prod(tensor.shape),)) for tensor in step.inputs]
-        if (packed := step.packed(schedule, processor)) is not None:
-            arguments.append(stored(packed))
-        arguments += [value(tensor, (math.prod(tensor.shape),)) for tensor in step.operands]
-        if workload.name not in kernels:
-            function = workload.function(schedule, processor, packed)
-            kernels[workload.name] = builder.add_func(function, workload.name)
+    def _launch(self, step: Launch) -> Any:
+        workload, schedule = step.workload, self.schedules[step.workload.name]
+        arguments = [self._value(tensor, (math.prod(tensor.shape),)) for tensor in step.inputs]
+        if (packed := step.packed(schedule, self.processor)) is not None:
+            arguments.append(self._stored(packed))
+        arguments += [self._value(tensor, (math.prod(tensor.shape),)) for tensor in step.operands]
+        if workload.name not in self._kernels:
+            function = workload.function(schedule, self.processor, packed)
+            self._kernels[workload.name] = self.builder.add_func(function, workload.name)
         result = relax.TensorType(step.output.shape, "float32")
-        return relax.call_tir(kernels[workload.name], arguments, result)
+        return relax.call_tir(self._kernels[workload.name], arguments, result)
 
-    with builder.function("main"):
-        with builder.dataflow():
-            for step in program.steps:
-                if isinstance(step, Launch):
-                    expr = launch(step)
-                else:
-                    arguments = iter(
-                        [value(view.tensor, view.layout.shape) for view in step.inputs]
-                    )
-                    expr = with_arguments(step.expr, arguments.__next__)
-                values[step.output] = builder.emit(expr)
-            outputs = [value(view.tensor, view.layout.shape) for view in program.outputs.values()]
-            result = builder.emit_output(relax.Tuple(outputs))
-        builder.emit_func_output(result, params=[*inputs, *parameters.values()])
-    return builder.get()
+    def _dense(self, views: Iterable[View]) -> list[Any]:
+        return [self._value(view.tensor, view.layout.shape) for view in views]
+
+    def _value(self, tensor: Tensor, shape: Shape) -> Any:
+        if tensor.constant is None:
+            value = self._values[tensor]
+            return (
+                value
+                if tensor.shape == shape
+                else self.builder.emit(relax.op.reshape(value, shape))
+            )
+        array = tensor.constant.reshape(shape)
+        if array.size > _LARGEST_EMBEDDED:
+            return self._stored(array)
+        return relax.const(array, tensor.dtype)
+
+    def _stored(self, array: NDArray[Any]) -> Any:
+        number, kind = self.weights.add(array), relax.TensorType(array.shape, array.dtype.name)
+        return self._parameters.setdefault(number, relax.Var(f"weights{number}", kind))
 
 
 def _is_own(function: Any) -> bool:

@@ -1,6 +1,8 @@
 """The step that compiles a model."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from infersweep.machine import Cpu
 from infersweep.steps import Facts
@@ -8,13 +10,28 @@ from infersweep_onnx import MODEL
 from infersweep_tvm.assembly import assemble
 from infersweep_tvm.graph import read_graph
 from infersweep_tvm.lowering import lower
-from infersweep_tvm.target import processor_of, runnable_target
+from infersweep_tvm.program import Program, tunable
+from infersweep_tvm.target import instruction_sets, processor_of, runnable_target
 from infersweep_tvm.tuning.records import Machine
+from infersweep_tvm.weights import content_key
 
 
-def compile_model(out: Path, *, model: Path, machine: Machine, cpu: Cpu) -> Facts:
+def compile_model(out: Path, *, machine: Machine, cpu: Cpu, **gears: Path) -> Facts:
     target = runnable_target(machine.mcpu, cpu)
-    program, processor = lower(read_graph(model / MODEL)), processor_of(target, machine.threads)
-    assemble(out, program, {}, target, processor)
-    found = len(program.tunable(processor))
-    return Facts(metrics={"kernels_found": found, "kernels_tuned": 0, "kernels_applied": 0})
+    programs, processor = read_programs(gears.values()), processor_of(target, machine.threads)
+    assemble(out, programs, {}, target, processor)
+    found = len(tunable(programs, processor))
+    return Facts(
+        metrics={"kernels_found": found, "kernels_tuned": 0, "kernels_applied": 0},
+        cpu_needs=(cpu.architecture, *instruction_sets(target)),
+    )
+
+
+def read_programs(models: Iterable[Path]) -> list[Program]:
+    """One for each gear. Equal weights become one array, so gears cost no memory."""
+    seen: dict[object, Any] = {}
+
+    def shared(array: Any) -> Any:
+        return seen.setdefault(content_key(array), array)
+
+    return [lower(read_graph(model / MODEL, shared)) for model in models]

@@ -10,7 +10,8 @@ import onnx
 from numpy.typing import NDArray
 
 from infersweep.errors import UnsupportedError
-from infersweep.shapes import Shape
+from infersweep.onnx_file import index_limits
+from infersweep.serving.tensors import Shape
 from infersweep_tvm.library import from_onnx, relax, tirx, tvm
 
 _USE_ANOTHER = "Run this model with backend=onnxruntime."
@@ -54,7 +55,8 @@ class Graph:
     """For inputs that index a table, its rows."""
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
+    """`shared` may swap a constant for an equal one that is already in memory."""
     model = onnx.load(path)
     main = _import(model)
     known = {var: Node("input", [], *_type_of(var)) for var in main.params}
@@ -63,7 +65,7 @@ def read_graph(path: Path) -> Graph:
         if isinstance(expr, relax.Var):
             return known[expr]
         if isinstance(expr, tvm.ir.GenericConst):
-            return _constant(expr.value.numpy())
+            return _constant(shared(expr.value.numpy()))
         op = expr.op.name.removeprefix("relax.") if isinstance(expr, relax.Call) else "tuple"
         return _simplified(Node(op, [node_for(t) for t in _tensors(expr)], *_type_of(expr), expr))
 
@@ -75,7 +77,8 @@ def read_graph(path: Path) -> Graph:
     names = [output.name for output in model.graph.output]
     outputs = dict(zip(names, result.args if len(names) > 1 else [result], strict=True))
     inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
-    return Graph(inputs, outputs, _in_order([*inputs.values(), *outputs.values()]), _limits(model))
+    nodes = _in_order([*inputs.values(), *outputs.values()])
+    return Graph(inputs, outputs, nodes, index_limits(model.graph))
 
 
 def with_arguments(expr: Any, next_argument: Callable[[], Any]) -> Any:
@@ -178,13 +181,3 @@ def _in_order(roots: list[Node]) -> list[Node]:
             seen.add(node)
             stack += [(node, True), *((argument, False) for argument in reversed(node.args))]
     return order
-
-
-def _limits(model: onnx.ModelProto) -> dict[str, int]:
-    tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    inputs, limits = {value.name for value in model.graph.input}, dict[str, int]()
-    for node in model.graph.node:
-        if node.op_type == "Gather" and node.input[0] in tables and node.input[1] in inputs:
-            rows = tables[node.input[0]][next((a.i for a in node.attribute if a.name == "axis"), 0)]
-            limits[node.input[1]] = min(rows, limits.get(node.input[1], rows))
-    return limits

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 
 Axes = tuple[tuple[int, int], ...]
 """The extent and stride of each loop in a nest, outermost first."""

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from infersweep.isolation import hiding
+from infersweep.serving.host import hiding
 
 with hiding("torch"):
     import tvm

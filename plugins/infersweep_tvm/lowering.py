@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 from infersweep_tvm import rules
 from infersweep_tvm.fusion import Group, fuse
 from infersweep_tvm.graph import Graph, Node

@@ -1,14 +1,16 @@
 """A lowered model: our kernels and TVM's own operators, in order, over flat tensors."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-from infersweep.shapes import Shape
-from infersweep_tvm.kernels.base import Schedule, Weights, Workload
+from infersweep.serving.tensors import Shape
+from infersweep_tvm.kernels.base import Schedule, Weights, Workload, distance, packing
 from infersweep_tvm.layout import Layout
 from infersweep_tvm.target import Processor
+from infersweep_tvm.weights import content_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class View:
     layout: Layout
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     workload: Workload
     inputs: list[Tensor]
@@ -59,9 +61,25 @@ class Program:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    def tunable(self, processor: Processor) -> dict[str, Launch]:
-        """One launch of each workload that has more schedules than its default."""
-        launches = {launch.workload.name: launch for launch in self.launches}
-        return {
-            n: one for n, one in launches.items() if one.workload.kernel.alternatives(processor)
-        }
+
+def tunable(programs: Sequence[Program], processor: Processor) -> dict[str, Launch]:
+    """One launch of each workload that has more schedules than its default."""
+    launches = {one.workload.name: one for program in programs for one in program.launches}
+    return {n: one for n, one in launches.items() if one.workload.kernel.alternatives(processor)}
+
+
+def shared_packing(
+    programs: Sequence[Program], wanted: Mapping[str, Schedule], processor: Processor
+) -> dict[str, Schedule]:
+    """A schedule for each workload, as near the wanted one as lets gears share their weights."""
+    schedules: dict[str, Schedule] = {}
+    packings: dict[object, object] = {}
+    for launch in (launch for program in programs for launch in program.launches):
+        name, kernel = launch.workload.name, launch.workload.kernel
+        key = content_key(launch.weights) if programs[1:] and launch.weights is not None else launch
+        own = schedules.get(name) or wanted.get(name) or kernel.default(processor)
+        if packings.setdefault(key, packing(own)) != packing(own) and name not in schedules:
+            fitting = [one for one in kernel.space(processor) if packing(one) == packings[key]]
+            own = min(fitting or [own], key=lambda one: distance(one, own))
+        schedules[name] = own
+    return schedules

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 from infersweep_tvm.graph import Node
 from infersweep_tvm.kernels.base import Kernel, Weights
 from infersweep_tvm.kernels.convolution import Convolution, Window

@@ -3,20 +3,20 @@
 import json
 import mmap
 import os
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.errors import InputError
-from infersweep.shapes import Arrays, TensorSpec
-from infersweep.timing import time_calls
-from infersweep_tvm.library import relax, tvm, tvm_ffi
+from infersweep.serving.host import hiding
+from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec, gear_of
+
+with hiding("torch"):  # TVM would import it, and the two can crash in one process
+    import tvm
+    import tvm_ffi
+    from tvm import relax
 
 LIBRARY, WEIGHTS, DESCRIPTION = "model.so", "weights.bin", "model.json"
 ALIGNMENT = 64
@@ -26,49 +26,35 @@ _ONE_CORE_FOR_EACH_THREAD = -2
 class TvmSession:
     def __init__(self, folder: Path, threads: int) -> None:
         start_threads(threads)
-        description = json.loads((folder / DESCRIPTION).read_bytes())
-        declared = description["inputs"].items()
-        self.inputs = {name: TensorSpec(dtype, tuple(shape)) for name, (shape, dtype) in declared}
-        self._outputs, self._index_limits = description["outputs"], description["index_limits"]
+        self.description = about = json.loads((folder / DESCRIPTION).read_bytes())
+        self.inputs = {name: TensorSpec(dtype) for name, dtype in about["inputs"].items()}
+        self._outputs, self._index_limits = about["outputs"], about["index_limits"]
+        self._gears = [gear["shapes"] for gear in about["gears"]]
         memory = allocate((folder / WEIGHTS).stat().st_size)
         with (folder / WEIGHTS).open("rb") as file:
             file.readinto(memory.data)
-        weights = [
-            np.ndarray(shape, dtype, memory, at) for at, shape, dtype in description["weights"]
-        ]
-        tensors = {name: tvm.runtime.empty(shape, dtype) for name, (shape, dtype) in declared}
-        self._tensors = tensors
-        machine = relax.VirtualMachine(tvm.runtime.load_module(str(folder / LIBRARY)), tvm.cpu())
-        # Bound once: handing a hundred weights over from Python on each call is slow.
-        machine.save_function("main", "run", *tensors.values(), *map(tvm_ffi.from_dlpack, weights))
-        self._machine, self._run = machine, machine["run"]
+        arrays = (np.ndarray(shape, dtype, memory, at) for at, shape, dtype in about["weights"])
+        weights = list(map(tvm_ffi.from_dlpack, arrays))
+        library = tvm.runtime.load_module(str((folder / LIBRARY).absolute()))
+        self.machine, self._calls = relax.VirtualMachine(library, tvm.cpu()), []
+        for number, gear in enumerate(about["gears"]):
+            shapes = gear["shapes"].items()
+            tensors = {
+                name: tvm.runtime.empty(shape, about["inputs"][name]) for name, shape in shapes
+            }
+            # Bound once: handing a hundred weights over from Python on each call is slow.
+            own = (weights[index] for index in gear["weights"])
+            self.machine.save_function(f"gear{number}", f"run{number}", *tensors.values(), *own)
+            self._calls.append((tensors, self.machine[f"run{number}"]))
 
     def run(self, inputs: Arrays) -> Arrays:
+        tensors, call = self._calls[gear_of(self._gears, inputs)]
         for name, rows in self._index_limits.items():  # TVM's gather would read past the table
             if inputs[name].max() >= rows or inputs[name].min() < -rows:
-                raise InputError(f"{name} holds an index outside its table of {rows} rows.")
-        for name, tensor in self._tensors.items():
+                raise RefusedError(f"{name} holds an index outside its table of {rows} rows.")
+        for name, tensor in tensors.items():
             tensor.copyfrom(inputs[name])
-        return {name: t.numpy() for name, t in zip(self._outputs, self._run(), strict=True)}
-
-    def profile(self, inputs: Arrays, seconds: float) -> dict[str, float]:
-        """The seconds that each kernel takes of one call."""
-        calls: list[dict[str, float]] = []
-        start = 0.0
-
-        def observe(_: Any, name: str, before: bool, *__: Any) -> None:
-            nonlocal start
-            if not before and not name.startswith("vm.builtin"):
-                calls[-1][name] += perf_counter() - start
-            start = perf_counter()
-
-        def call() -> None:
-            calls.append(defaultdict(float))
-            self.run(inputs)
-
-        self._machine.set_instrument(observe)  # for good: such a session is not timed afterwards
-        time_calls(call, seconds, at_least=3)
-        return {name: median(one[name] for one in calls) for name in calls[0]}
+        return {name: t.numpy() for name, t in zip(self._outputs, call(), strict=True)}
 
 
 def start_threads(threads: int) -> None:

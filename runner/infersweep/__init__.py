@@ -1,12 +1,19 @@
 """Find the way of running your model that is fastest on your machine and still right."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+from infersweep.errors import InputError
+
+if TYPE_CHECKING:  # each function imports what it needs, which keeps the command quick
     import pandas
 
-__all__ = ["sweep"]
+    from infersweep.inspection import Inspection
+    from infersweep.serving.predictor import Predictor
+
+__all__ = ["InputError", "inspect", "load", "sweep"]
 
 
 def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
@@ -14,14 +21,36 @@ def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
 
     The frame's `attrs` hold the sweep's `output_dir` and its `advice`.
     """
+    import warnings
+
     import pandas
 
     from infersweep.sweeping import run_sweep
     from infersweep.table import rows
 
-    outcome = run_sweep(overrides)
+    if isinstance(overrides, str):
+        raise InputError(
+            "Give a list of overrides, as in sweep(['model=resnet50', 'backend=tvm'])."
+        )
+    outcome = run_sweep([word for word in overrides if word not in ("-m", "--multirun")])
     if outcome.interrupted:
         raise KeyboardInterrupt
+    if outcome.tracking_error:
+        warnings.warn(f"MLflow failed: {outcome.tracking_error}", stacklevel=2)
     frame = pandas.DataFrame(rows([r for verdict in outcome.verdicts for r in verdict.results]))
     frame.attrs = {"output_dir": outcome.folder, "advice": [v.advice for v in outcome.verdicts]}
     return frame
+
+
+def inspect(model: str | os.PathLike[str]) -> "Inspection":
+    """The inputs, outputs, size and operators of a Hub model, a checkpoint or an ONNX file."""
+    from infersweep import inspection
+
+    return inspection.inspect(os.fspath(model))
+
+
+def load(job_dir: str | os.PathLike[str]) -> "Predictor":
+    """A job's model, or the one that a sweep recommends, as a function from input to answer."""
+    from infersweep import shipping
+
+    return shipping.load(Path(job_dir))

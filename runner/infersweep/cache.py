@@ -2,46 +2,68 @@
 
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from infersweep.errors import InputError
 from infersweep.machine import locked
 from infersweep.manifest import Record
 from infersweep.steps import Artifact, Facts, Step
 from infersweep.workers import Call, Reply
 
+STEPS, SEARCHES, RUNNING = "steps", "searches", "running"
 
-class _Entry(Record):
+
+class Entry(Record):
+    function: str
     facts: Facts
     seconds: float
-    sizes: dict[str, int]
+    files: dict[str, tuple[int, int]]
+    """The size and time of each. A file that has changed since spoils the entry."""
+
+
+@contextmanager
+def in_use(cache_dir: Path) -> Iterator[None]:
+    """Pruning spares every entry that is used from now until the end of the block."""
+    mark = cache_dir / RUNNING / uuid.uuid4().hex
+    try:
+        mark.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot use cache_dir {cache_dir}: {error.strerror}.") from None
+    with locked(mark):
+        try:
+            yield
+        finally:
+            shutil.rmtree(mark, ignore_errors=True)
 
 
 def build(step: Step, cache_dir: Path, execute: Callable[[Call], Reply]) -> Artifact:
-    home = cache_dir / "steps" / step.digest
-    if not (entry := _read(home / "done")):
-        inputs = {name: build(parent, cache_dir, execute) for name, parent in step.inputs.items()}
-        with locked(home):
-            entry = _read(home / "done") or _make(step, inputs, home, execute)
+    home = cache_dir / STEPS / step.digest
+    with locked(home):  # its inputs' locks come later, so no two builds wait for each other
+        if not (entry := read_entry(home)):
+            inputs = {name: build(one, cache_dir, execute) for name, one in step.inputs.items()}
+            entry = _make(step, inputs, home, execute)
+        os.utime(home)
     return Artifact(home / "done" / "files", entry.facts, entry.seconds)
 
 
-def _read(done: Path) -> _Entry | None:
+def read_entry(home: Path) -> Entry | None:
     """A missing or damaged entry is a miss."""
     try:
-        entry = _Entry.model_validate_json((done / "entry.json").read_bytes())
+        entry = Entry.model_validate_json((home / "done" / "entry.json").read_bytes())
+        return entry if entry.files == _files(home / "done" / "files") else None
     except (OSError, ValueError):
         return None
-    return entry if entry.sizes == _sizes(done / "files") else None
 
 
 def _make(
     step: Step, inputs: dict[str, Artifact], home: Path, execute: Callable[[Call], Reply]
-) -> _Entry:
+) -> Entry:
     for leftover in home.iterdir():
-        shutil.rmtree(leftover)
-    draft = home / "draft"
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft = home / uuid.uuid4().hex  # not a fixed name: a killed sweep's worker may still write
     out = draft / "files"
     out.mkdir(parents=True)
     folders = {name: artifact.folder for name, artifact in inputs.items()}
@@ -53,10 +75,11 @@ def _make(
         facts = Facts()
         for artifact in inputs.values():
             facts = facts.then(artifact.facts)
-        entry = _Entry(
+        entry = Entry(
+            function=step.function,
             facts=facts.then(reply.value or Facts()),
             seconds=reply.seconds + max((a.seconds for a in inputs.values()), default=0),
-            sizes=_sizes(out),
+            files=_files(out),
         )
         (draft / "entry.json").write_text(entry.model_dump_json(), encoding="utf-8")
         draft.rename(home / "done")
@@ -65,9 +88,9 @@ def _make(
     return entry
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
+def _files(folder: Path) -> dict[str, tuple[int, int]]:
+    found = {str(p.relative_to(folder)): p.stat() for p in folder.rglob("*") if p.is_file()}
+    return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
 
 
 def link_files(source: Path, target: Path) -> None:

@@ -1,12 +1,12 @@
-"""The command line."""
+"""The command line. A first word names a command; anything else is a sweep."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from infersweep.compose import CONF, GROUPS, choices
-from infersweep.digests import library_version
-from infersweep.errors import InputError
+from infersweep.commands import COMMANDS
+from infersweep.errors import InputError, suggest
 
 USAGE = """\
 Find the way of running your model that is fastest on this machine and still right.
@@ -15,7 +15,7 @@ Find the way of running your model that is fastest on this machine and still rig
   infersweep experiment=path/to/mine.yaml
   infersweep model.source=FOLDER backend=onnxruntime,tvm quantization=none,dynamic_int8 \\
              input_shape=1x64,1x128 dataset.path=dev.tsv
-  infersweep model.source=net.onnx input_shape=data:1x3x224x224 backend=onnxruntime,tvm
+  infersweep model.source=net.onnx input_shape=data:1x3x224x224 'dynamic_dims=[1,2,3]' backend=tvm
 
 Commas sweep: every combination is a job. Hydra's -m is accepted and changes nothing.
 Exit status: 0 with a recommendation and no failed job, 2 for bad input, else 1.
@@ -24,20 +24,18 @@ INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if arguments is None else arguments
-    words = [word for word in words if word not in ("-m", "--multirun")]
-    if not words or {"-h", "--help"} & set(words):
-        print(_help())
-        return 0 if words else 2
-    if "--version" in words:
-        print(f"infersweep {library_version('infersweep')}")
-        return 0
+    words = list(sys.argv[1:] if arguments is None else arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return _sweep(words)
+        if words and words[0] in COMMANDS:
+            return COMMANDS[words[0]](words[1:])
+        return _sweep([word for word in words if word not in ("-m", "--multirun")])
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -46,6 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _sweep(overrides: Sequence[str]) -> int:
+    if not overrides or {"-h", "--help"} & set(overrides):
+        print(_help())
+        return 0 if overrides else 2
+    if "--version" in overrides:
+        from infersweep.digests import library_version
+
+        print(f"infersweep {library_version('infersweep')}")
+        return 0
+    if overrides[0].isalpha():
+        raise InputError(f"There is no command {overrides[0]}. {suggest(overrides[0], COMMANDS)}")
+
     from infersweep.sweeping import run_sweep
 
     outcome = run_sweep(overrides)
@@ -68,7 +77,13 @@ def _sweep(overrides: Sequence[str]) -> int:
 
 
 def _help() -> str:
+    from infersweep.compose import CONF, GROUPS, choices
+
+    commands = "\n".join(f"  {name:8} {command.__doc__}" for name, command in COMMANDS.items())
     groups = "\n".join(f"  {group}: {', '.join(choices(group))}" for group in GROUPS)
     sections = (CONF / "config.yaml").read_text(encoding="utf-8").split("\n\n")
     keys = "\n\n".join(sections[1:-1])  # between the groups and Hydra's own settings
-    return f"{USAGE}\nGroups:\n{groups}\n\nKeys, with their defaults:\n\n{keys}"
+    return (
+        f"{USAGE}\nCommands, each with its own --help:\n{commands}\n\nGroups:\n{groups}\n\n"
+        f"Keys, with their defaults:\n\n{keys}"
+    )

@@ -1,5 +1,6 @@
 """From overrides to manifests, through a Hydra multirun."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,14 +11,14 @@ import yaml
 from hydra import initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from infersweep.backend import installed_backends
-from infersweep.errors import InputError, suggest
-from infersweep.manifest import Manifest, unknown_key, validate
+from infersweep.errors import InputError, suggest, without_secrets
+from infersweep.manifest import MAX_JOBS, Manifest, unknown_key, validate
+from infersweep.overrides import checked
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds conf/ and experiments/ inside the package; an editable install, in the checkout.
@@ -41,7 +42,7 @@ def compose(overrides: Sequence[str], default_output: Path) -> list[Manifest]:
         manifests.extend(_manifest(config, default_output) for config in configs)
 
     _register_groups()
-    arguments = [_checked(override) for override in overrides]
+    arguments = _checked(overrides)
     # Hydra saves the raw overrides, passwords included, so its folder is not kept.
     with TemporaryDirectory() as scratch, initialize_config_dir(str(CONF), version_base="1.3"):
         hydra = GlobalHydra.instance().hydra
@@ -88,23 +89,22 @@ def _register_experiment(path: Path, name: str) -> None:
     ConfigStore.instance().store(name, content, group="experiment", package="_global_")
 
 
-def _checked(override: str) -> str:
-    key, equals, value = override.partition("=")
-    if not equals and not key.startswith("~"):
-        raise InputError(f"{override!r} is not key=value. `infersweep --help` shows examples.")
-    if key.lstrip("+") == "experiment":
-        return f"experiment={_experiment(value)}"
-    try:
-        OverridesParser.create().parse_override(override)
-    except HydraException:
-        # Hydra wants quotes around a path with brackets or letters outside ASCII.
-        if not re.search(r"[,'\"]|^[\[{]", value):
-            return f"{key}='{value}'"
-        raise InputError(
-            f"Cannot read {override}. A value with commas or brackets needs quotes that reach "
-            f"Hydra: \"{key}='{value}'\""
-        ) from None
-    return override
+def _checked(overrides: Sequence[str]) -> list[str]:
+    arguments, counts = [], dict[str, int]()
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if key.lstrip("+") == "experiment":
+            name = _experiment(value)
+            node = ConfigStore.instance().repo.get("experiment", {}).get(f"{name}.yaml")
+            axes = node and OmegaConf.select(node.node, "hydra.sweeper.params")
+            counts = {k: checked(f"{k}={v}")[1] for k, v in (axes or {}).items()} | counts
+            arguments.append(f"experiment={name}")
+        else:
+            argument, counts[key] = checked(override)
+            arguments.append(argument)
+    if (jobs := math.prod(counts.values())) > MAX_JOBS:
+        raise InputError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
+    return arguments
 
 
 def _experiment(value: str) -> str:
@@ -133,4 +133,4 @@ def _explained(error: Exception) -> InputError:
         key = re.search(r"Could not override '(.*)'", str(error))
         return unknown_key(key[1] if key else str(cause.full_key))
     lines = [str(part).partition("\n")[0] for part in dict.fromkeys([error, cause])]
-    return InputError(": ".join(filter(None, lines)))
+    return InputError(without_secrets(": ".join(filter(None, lines))))

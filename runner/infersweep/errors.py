@@ -1,5 +1,6 @@
 """The errors whose message is written for the user."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import ClassVar, Literal
@@ -44,3 +45,8 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 def listing(items: Iterable[object], most: int = 20) -> str:
     names = [str(item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def without_secrets(text: str) -> str:
+    """Drops the user, password and query of each address in it."""
+    return re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)

@@ -1,5 +1,7 @@
 """Does a job's work in workers, within its time limit, with its log and the progress line."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,24 +26,22 @@ class Executor:
         self.progress.show(self.job.name, activity)
         return cache.build(step, self.job.manifest.cache_dir, self.call)
 
-    def call(self, call: Call) -> Reply:
-        timeout = None if call.endless else max(self.seconds_left, 0)
+    def call(self, call: Call, sharing: Sequence["Executor"] = ()) -> Reply:
+        """`sharing` are the executors of the jobs that the call serves, if it serves several."""
+        payers = sharing or [self]
+        timeout = None if call.endless else max(sum(payer.seconds_left for payer in payers), 0)
+        report = partial(self.progress.show, self.job.name)
         try:
-            reply = self.workers.call(call, self.log, timeout, self.progress.update)
+            reply = self.workers.call(call, self.log, timeout, report)
         except ImportError as error:
             raise UnsupportedError(f"{error}. {install_advice(self.job.backend)}") from None
-        if not call.endless:
-            self.seconds_left -= reply.seconds
+        for payer in () if call.endless else payers:
+            payer.seconds_left -= reply.seconds / len(payers)
         return reply
 
 
 def session_arguments(job: Job, backend: Backend) -> dict[str, Any]:
-    return {
-        "loader": Imported(backend.session),
-        "cores": job.request.cores,
-        "task": job.task,
-        "shapes": job.request.shapes,
-    }
+    return {"loader": Imported(backend.session), "cores": job.request.cores, "task": job.task}
 
 
 def session_step(function: str, job: Job, backend: Backend, built: Step, **more: Any) -> Step:
@@ -51,6 +51,10 @@ def session_step(function: str, job: Job, backend: Backend, built: Step, **more:
         f"infersweep.sessions:{function}",
         arguments | more,
         backend.worker,
-        (*backend.libraries, "numpy", "pillow", "tokenizers", "transformers"),
+        (*backend.libraries, "numpy", *job.task.libraries),
         code=(backend.session.partition(":")[0].partition(".")[0],),
     )
+
+
+def probe_step(job: Job, backend: Backend, built: Step) -> Step:
+    return session_step("probe", job, backend, built, shapes=job.request.shapes)

@@ -1,15 +1,15 @@
 """Finishes a sweep from its files: the verdict, results.csv and MLflow."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from infersweep.errors import JobError
+from infersweep.errors import JobError, without_secrets
 from infersweep.judge import Verdict, judge, succeeded
 from infersweep.manifest import Mlflow
 from infersweep.result import read_result, read_sweep, write_result
-from infersweep.table import write_csv
+from infersweep.spreadsheet import write_table
+from infersweep.table import rows
 from infersweep.workers import Call, Workers
 
 TRACKING_TIMEOUT = 900
@@ -22,7 +22,7 @@ def finish(folder: Path) -> list[Verdict]:
     for result in results:
         write_result(folder / result.job, result)
     if results:
-        write_csv(results, folder / "results.csv")
+        write_table(folder / "results.csv", rows(results))
     return verdicts
 
 
@@ -45,5 +45,5 @@ def _ask(function: str, store: Mlflow, workers: Workers, **more: Any) -> str:
     try:
         workers.call(call, Path(os.devnull), TRACKING_TIMEOUT)
     except JobError as error:
-        return re.sub(r"(?<=://)\S*@", "", str(error))
+        return without_secrets(str(error))
     return ""

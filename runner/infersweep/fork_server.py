@@ -1,57 +1,92 @@
 """The process behind a worker name. It pays for imports once, and forks afresh for each call."""
 
+import gc
 import os
 import pkgutil
 import select
 import signal
+import socket
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from infersweep.errors import JobError
 from infersweep.isolation import describe, isolated
+from infersweep.serving.host import hiding
 from infersweep.workers import Imported
 
 
-def serve(parent: Connection) -> None:
-    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-    while True:
-        _redirect_output(parent.recv())
-        outcome: object
+def serve(control: socket.socket) -> None:
+    _die_with(control.fileno())
+    gc.disable()  # imports make millions of objects and no garbage; collecting would slow them
+    while channels := socket.recv_fds(control, 1, 1)[1]:
+        os.set_inheritable(channels[0], False)
+        with Connection(channels[0]) as parent, suppress(EOFError, ConnectionError):
+            try:
+                work = _receive(parent)
+            except ImportError as error:
+                parent.send(("done", ImportError(str(describe(error)))))
+            except Exception as error:
+                parent.send(("done", describe(error)))
+            else:
+                if not os.fork():
+                    control.close()
+                    _supervise(work, parent)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _receive(parent: Connection) -> Callable[[], object]:
+    _redirect_output(parent.recv())
+    name, arguments = parent.recv()
+    print(f"--- {name}", flush=True)
+    for key, value in arguments.items():
+        if isinstance(value, Imported):
+            with hiding(value.without) if value.without else nullcontext():
+                arguments[key] = pkgutil.resolve_name(value.name)
+    return partial(pkgutil.resolve_name(name), **arguments)
+
+
+def _supervise(work: Callable[[], object], parent: Connection) -> None:
+    """Leads a process group of its own, so that one call can be ended with all it started."""
+    os.setpgid(0, 0)
+    try:
+        _die_with(parent.fileno())
+        gc.freeze()
+        gc.enable()
         try:
-            name, arguments = parent.recv()
-            print(f"--- {name}", flush=True)
-            for key, value in arguments.items():
-                if isinstance(value, Imported):
-                    arguments[key] = pkgutil.resolve_name(value.name)
-            work = partial(pkgutil.resolve_name(name), **arguments)
             outcome = isolated(work, on_progress=lambda *news: parent.send(("progress", news)))
-        except ImportError as error:
-            outcome = ImportError(str(describe(error)))
         except Exception as error:
-            outcome = error if isinstance(error, JobError) else describe(error)
+            outcome = describe(error)
         parent.send(("done", outcome))
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
-def _die_with(parent: Connection) -> None:
-    """The socket hangs up however the parent ends, so no worker outlives even a kill -9."""
-    poll = select.poll()
-    poll.register(parent, select.POLLRDHUP)
-    poll.poll()
-    os.killpg(0, signal.SIGKILL)
+def _die_with(descriptor: int) -> None:
+    """A socket hangs up however the parent ends, so no worker outlives even a kill -9."""
+
+    def wait() -> None:
+        poll = select.poll()
+        poll.register(descriptor, select.POLLRDHUP)
+        poll.poll()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _redirect_output(log: Path) -> None:
     """At the descriptors, since native libraries write past sys.stdout."""
     with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+            with suppress(OSError):  # the last log's disk may be full
+                stream.flush()
             os.dup2(file.fileno(), stream.fileno())
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+    serve(socket.socket(fileno=int(sys.argv[1])))

@@ -6,12 +6,12 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
-from infersweep.errors import InfersweepError, JobError, TimedOutError
+from infersweep.errors import InfersweepError, JobError, TimedOutError, UnsupportedError
+from infersweep.serving.tensors import RefusedError
 
 T = TypeVar("T")
 _to_parent: Connection | None = None
@@ -57,21 +57,12 @@ def describe(error: Exception) -> InfersweepError:
     """Logs the traceback, and gives an error that the parent can read without the library."""
     if isinstance(error, InfersweepError):
         return error
+    if isinstance(error, RefusedError):
+        return UnsupportedError(str(error))
+    if isinstance(error, MemoryError):
+        return JobError(f"The worker ran out of memory. {error}")
     traceback.print_exception(error)
     return JobError(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
-
-
-@contextmanager
-def hiding(module: str) -> Iterator[None]:
-    """Keeps the imports inside from loading an optional module that is slow or that clashes."""
-    hide = module not in sys.modules
-    if hide:
-        sys.modules[module] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if hide:
-            del sys.modules[module]
 
 
 def _run(work: Callable[[], object], parent: Connection) -> None:

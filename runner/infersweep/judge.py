@@ -8,6 +8,7 @@ from infersweep import stats
 from infersweep.result import Result
 
 MOST_TRUNCATED = 0.05
+MOST_BUSY = 0.08
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ def _judge_cohort(cohort: list[Result]) -> Verdict:
         results.append(result.replace(recommended=False))
     ranked = sorted((r for r in results if r.meets_goal), key=lambda r: -r.metrics["speedup"])
     notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    if (busy := max(result.busy for result in results)) > MOST_BUSY:
+        notes.append(
+            f"The machine was busy: other work took up to {busy:.0%} of a core during the timing. "
+            "Run again when it is quiet."
+        )
     if not ranked:
         return Verdict(
             results, f"Nothing is recommended: {doubt or 'no job meets the goal.'}", notes
@@ -98,7 +104,7 @@ def _advice(winner: Result) -> str:
     if not winner.scoring:
         return f"{faster}, with the same outputs."
     if winner.scoring.metric == "agreement":
-        return f"{faster}, agreeing on {metrics['agreement']:.1%} of the examples."
+        return f"{faster}, and in {metrics['agreement']:.1%} agreement with it."
     return f"{faster}, with {metrics['retention']:.1%} of its {winner.scoring.metric}."
 
 
@@ -117,7 +123,7 @@ def _caveats(ranked: Sequence[Result]) -> Iterator[str]:
             yield f"{second.job} is as fast, within the noise. Raise measure.seconds to part them."
     if (cut := metrics.get("truncated", 0)) > MOST_TRUNCATED:
         yield f"{cut:.0%} of the examples were cut to fit. Try a longer input_shape."
-    if scoring and scoring.padded and scoring.median_length:
+    if scoring and scoring.padded and scoring.median_length and winner.cohort.scope == "model":
         length = int(winner.cohort.input_shape.rpartition("x")[2])
         if length > 2 * scoring.median_length:
             yield (

@@ -4,17 +4,24 @@ import fcntl
 import os
 import platform
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import joblib
 
 from infersweep.errors import InputError
+from infersweep.serving.host import cpu_flags, cpu_info, meets
 
 _VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16")
+# What a CPU needs for each, in the form of Facts.cpu_needs.
+FULL_RANGE_INT8 = "avx512_vnni or avx_vnni or aarch64 or arm64"
+HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
+_THREAD_CLOCK = 6  # Linux makes a thread's CPU clock from its id and this
 _MACHINE_LOCK = Path("/tmp/infersweep-machine-lock")  # not TMPDIR: all users must agree on it
 
 
@@ -27,20 +34,22 @@ class Cpu:
     @property
     def saturates_int8(self) -> bool:
         """Without VNNI, x86 adds pairs of int8 products in 16 bits, which full range overflows."""
-        has_vnni = {"avx512_vnni", "avx_vnni"} & set(self.instruction_sets)
-        return self.architecture == "x86_64" and not has_vnni
+        return not self._has(FULL_RANGE_INT8)
+
+    def computes_in(self, precision: str) -> bool:
+        return self._has(HALF_PRECISION[precision])
+
+    def _has(self, need: str) -> bool:
+        return meets({self.architecture, *self.instruction_sets}, need)
 
 
 @cache
 def this_cpu() -> Cpu:
-    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    pairs = (line.partition(":") for line in first_core.splitlines())
-    info = {key.strip(): value.strip() for key, _, value in pairs}
-    flags = (info.get("flags") or info.get("Features", "")).split()
+    info = cpu_info()
     name = info.get("model name") or f"{platform.machine()} {info.get('CPU part', '')}"
     if "cpu family" in info:  # hypervisors give many generations one name
         name += f" (family {info['cpu family']} model {info['model']})"
-    sets = sorted(flag for flag in flags if flag.startswith(_VECTOR_SETS))
+    sets = sorted(flag for flag in cpu_flags() if flag.startswith(_VECTOR_SETS))
     return Cpu(name, platform.machine(), tuple(sets))
 
 
@@ -61,15 +70,30 @@ def _is_sibling(core: int) -> bool:
 
 
 def pin_threads(cores: Sequence[int]) -> None:
-    """Gives each thread of a runtime's pool a core, and leaves the first core to the caller.
+    """Gives each of a runtime's threads a core, the busiest first. Call it after a first run.
 
-    The caller itself stays free: a thread that it starts later would inherit a single core.
+    The caller gets the first core only if no other thread needs it, and stays free: a thread that
+    it starts later would inherit a single core.
     """
-    ids = sorted(int(task.name) for task in Path("/proc/self/task").iterdir())
-    spare = cores[1:] or cores
-    for index, thread in enumerate(id_ for id_ in ids if id_ != threading.get_native_id()):
+    seconds = {}
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # it has ended
+            seconds[int(task.name)] = time.clock_gettime(~int(task.name) << 3 | _THREAD_CLOCK)
+    del seconds[threading.get_native_id()]
+    busiest = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    for thread, core in zip(busiest, cycle([*cores[1:], cores[0]])):
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(thread, {spare[index % len(spare)]})
+            os.sched_setaffinity(thread, {core})
+
+
+def busy_seconds(cores: Sequence[int]) -> float:
+    """How long these cores have worked for other processes, or been taken by the hypervisor."""
+    names, ticks = {f"cpu{core}" for core in cores}, 0
+    for name, *counts in map(str.split, Path("/proc/stat").read_text().splitlines()):
+        if name in names:
+            user, nice, system, _, _, irq, softirq, steal = map(int, counts[:8])
+            ticks += user + nice + system + irq + softirq + steal
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 @contextmanager
@@ -80,12 +104,19 @@ def using_machine(*, alone: bool) -> Iterator[None]:
 
 
 @contextmanager
-def locked(folder: Path, *, exclusive: bool = True) -> Iterator[None]:
-    """Locks a folder. The kernel lets go when the process ends, however it ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        yield
-    finally:
-        os.close(handle)
+def locked(folder: Path, *, exclusive: bool = True, wait: bool = True) -> Iterator[None]:
+    """Locks a folder. The kernel lets go when the process ends, however it ends.
+
+    Without `wait`, it raises BlockingIOError if the lock is taken.
+    """
+    mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(handle, mode)
+            if os.fstat(handle).st_nlink:  # else its last holder removed it
+                yield
+                return
+        finally:
+            os.close(handle)

@@ -21,18 +21,24 @@ from pydantic import (
     model_validator,
 )
 
-from infersweep.errors import InputError, suggest
+from infersweep.errors import InputError, suggest, without_secrets
 
 UserPath = Annotated[
     Path,
     BeforeValidator(lambda value: str(value) if isinstance(value, int) else value),
     AfterValidator(lambda path: path.expanduser().absolute()),
 ]
-Names = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+T = TypeVar("T")
+Several = Annotated[
+    tuple[T, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
     Field(min_length=1),
 ]
+"""A list, or its only item."""
+Names = Several[str]
+MAX_GEARS, MAX_JOBS = 100, 10_000
+PLACES = {"output_dir", "cache_dir", "mlflow"}
+"""Where things are kept: one choice for a sweep, and no part of what a job is."""
 
 
 class Record(BaseModel):
@@ -47,12 +53,37 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
+class ImageRecipe(Record):
+    size: Annotated[Several[PositiveInt], Field(max_length=2)] | None = None
+    channels: Literal[1, 3] | None = None
+    crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
+    pad: bool = False
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    bgr: bool = False
+    mean: Several[float] | None = None
+    std: Several[PositiveFloat] | None = None
+
+    @property
+    def given(self) -> bool:
+        """Whether it replaces a checkpoint's own processor."""
+        return self.replace(size=None, channels=None) != ImageRecipe()
+
+    @model_validator(mode="after")
+    def _one_way_to_fit(self) -> Self:
+        if self.crop and self.pad:
+            raise InputError("model.image has both crop and pad. Choose one.")
+        return self
+
+
 class Model(Record):
-    source: str | None
-    name: str | None
-    task: str | None
-    revision: str | None
-    trust: bool
+    source: str | None = None
+    name: str | None = None
+    task: str | None = None
+    revision: str | None = None
+    trust: bool = False
+    labels: tuple[str, ...] | str | None = None
+    tokenizer: str | None = None
+    image: ImageRecipe = ImageRecipe()
 
 
 class BackendChoice(Record):
@@ -67,10 +98,17 @@ class BackendChoice(Record):
 
 
 class Quantization(Record):
-    name: Literal["none", "dynamic_int8", "arm64", "avx2", "avx512", "avx512_vnni"] = "none"
+    name: Literal[
+        "none", "dynamic_int8", "static_int8", "arm64", "avx2", "avx512", "avx512_vnni"
+    ] = "none"
     per_channel: bool | None = None
     reduce_range: bool | None = None
     operators: Names | None = None
+    method: Literal["minmax", "entropy", "percentile"] | None = None
+
+    @property
+    def calibrated(self) -> bool:
+        return self.name == "static_int8"
 
 
 class Tuning(Record):
@@ -90,12 +128,28 @@ class Tuning(Record):
         return bool(self.trials or self.records)
 
 
-class Dataset(Record):
-    path: UserPath | None
-    limit: PositiveInt | None
-    input_columns: Names | None
-    label_column: str | None
-    labels: dict[str, str] | None
+class Data(Record):
+    path: str | None = None
+    """Absolute, unless it names a data set on the Hub."""
+    limit: PositiveInt | None = None
+    seed: int | None = None
+    subset: str | None = None
+    split: str | None = None
+    input_columns: Names | None = None
+
+    @field_validator("path")
+    @classmethod
+    def _absolute(cls, text: str | None) -> str | None:
+        path = Path(text or "").expanduser()
+        is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", text or "", re.ASCII)
+        return (
+            text if not text or (is_hub_id and not path.parent.exists()) else str(path.absolute())
+        )
+
+
+class Dataset(Data):
+    label_column: str | None = None
+    labels: dict[str, str] | None = None
 
 
 class Goal(Record):
@@ -110,7 +164,7 @@ class Measure(Record):
     rounds: Annotated[int, Field(ge=2, le=1000)]
     warmup: NonNegativeInt | None
     threads: PositiveInt | None
-    scope: Literal["model"]
+    scope: Literal["model", "pipeline"]
 
     @model_validator(mode="after")
     def _a_call_each_round(self) -> Self:
@@ -130,23 +184,26 @@ class Mlflow(Record):
 
     @field_serializer("tracking_uri")
     def _without_secrets(self, uri: str) -> str:
-        return re.sub(r"(?<=://).*@|\?.*", "", uri)
+        return without_secrets(uri)
 
 
 class Manifest(Record):
     model: Model
     backend: BackendChoice
-    optimization: Literal["none", "O1", "O2", "O3", "all"]
+    optimization: Literal["none", "O1", "O2", "O3", "all", "compile"]
     quantization: Quantization
-    precision: Literal["fp32"]
+    precision: Literal["fp32", "fp16", "bf16"]
     device: Literal["cpu"]
     tuning: Tuning
     input_shape: str | dict[str, str | list[int]] | list[int] | None
+    dynamic_dims: Annotated[Several[Several[PositiveInt]], Field(max_length=MAX_GEARS)] | None
     dataset: Dataset
+    calibration: Data
     baseline: str | None
     reference: dict[Literal["checkpoint", "onnx"], str]
     goal: Goal
     measure: Measure
+    profile: bool
     timeout: PositiveFloat
     output_dir: UserPath
     cache_dir: UserPath
@@ -155,11 +212,19 @@ class Manifest(Record):
     @field_validator("cache_dir", mode="before")
     @classmethod
     def _default_cache(cls, folder: object) -> object:
-        return folder or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "infersweep")
+        return folder or default_cache()
+
+    @field_validator("dynamic_dims")
+    @classmethod
+    def _even_gears(cls, gears: Any) -> Any:
+        if gears and len(set(map(len, gears))) > 1:
+            raise ValueError("each gear needs as many sizes as the others")
+        return gears and tuple(dict.fromkeys(gears))
 
     @property
     def lossy(self) -> bool:
-        return self.quantization.name != "none" or self.optimization == "O3"
+        quantized = self.quantization.name != "none"
+        return quantized or self.precision != "fp32" or self.optimization == "O3"
 
     def plain(self, backend: str) -> Self:
         """The same model, shape and data on `backend`, with nothing done to the model."""
@@ -172,25 +237,34 @@ class Manifest(Record):
         )
 
 
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "infersweep")
+
+
 def validate(kind: type[R], values: object, prefix: str = "") -> R:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = prefix + ".".join(map(str, problem["loc"][:2]))
+        depth = 3 if problem["loc"][:2] == ("model", "image") else 2
+        key = prefix + ".".join(map(str, problem["loc"][:depth]))
         if problem["type"] == "extra_forbidden":
             raise unknown_key(key) from None
+        key = "dynamic_dims" if key.startswith("dynamic_dims") else key
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if key.startswith("input_shape"):
             key, message = "input_shape", "write it like 1x128 or data:1x3x224x224"
-        raise InputError(f"{key} cannot be {problem['input']!r}: {message}.") from None
+        raise InputError(f"{key} cannot be {problem['input']!r:.80}: {message}.") from None
+
+
+def keys_of(kind: object, prefix: str = "") -> Iterator[str]:
+    for name, field in getattr(kind, "model_fields", {}).items():
+        yield prefix + name
+        yield from keys_of(field.annotation, f"{prefix}{name}.")
 
 
 def unknown_key(key: str) -> InputError:
-    keys = []
-    for name, field in Manifest.model_fields.items():
-        keys += [name, *(f"{name}.{sub}" for sub in getattr(field.annotation, "model_fields", ()))]
-    advice = suggest(key, keys)
+    advice = suggest(key, keys_of(Manifest))
     if advice.startswith("Choose"):
         advice = "`infersweep --help` lists the keys."
     return InputError(f"{key} is not a manifest key. {advice}")
@@ -199,7 +273,7 @@ def unknown_key(key: str) -> InputError:
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The dotted keys that are set, with their values."""
     for key, value in values.items():
-        if isinstance(value, Mapping) and not prefix:
-            yield from flatten(value, f"{key}.")
+        if isinstance(value, Mapping) and key not in ("labels", "input_shape"):  # users' own keys
+            yield from flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield prefix + key, value

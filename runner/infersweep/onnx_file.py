@@ -1,38 +1,114 @@
-"""Reads what an ONNX file declares, and refuses one that cannot be run safely."""
+"""Reads what an ONNX file declares, without its weights, and refuses one that is not safe."""
 
+import mmap
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
 from infersweep.errors import InputError
-from infersweep.shapes import TensorSpec
+from infersweep.serving.tensors import TensorSpec
+
+_LARGE = 4096  # bytes
 
 
 @dataclass(frozen=True)
 class OnnxHeader:
     inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    opsets: dict[str, int]
+    ir_version: int
+    operators: Counter[str]
     side_files: tuple[Path, ...]
+    index_limits: dict[str, int]
+    gives_probabilities: bool
 
 
 def read_onnx(path: Path) -> OnnxHeader:
+    model = onnx.ModelProto()
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except (DecodeError, OSError):
-        model = onnx.ModelProto()
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            _merge_without_weights(model, content, 0, len(content))
+    except (DecodeError, ValueError, IndexError):
+        model.Clear()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if not (model.graph.output and model.opset_import):
         raise InputError(
             f"{path} is not an ONNX model, or is cut short. Export or download it again; for a "
             "checkpoint, name its folder."
         )
-    return OnnxHeader(graph_inputs(model.graph), _side_files(model, path))
+    graph = model.graph
+    return OnnxHeader(
+        inputs=graph_inputs(graph),
+        outputs={v.name: _spec(v) for v in graph.output if v.type.tensor_type.elem_type},
+        opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
+        ir_version=model.ir_version,
+        operators=Counter(node.op_type for node in graph.node),
+        side_files=_side_files(model, path),
+        index_limits=index_limits(graph),
+        gives_probabilities=_ends_in_probabilities(graph),
+    )
+
+
+def _merge_without_weights(message: Any, content: mmap.mmap, at: int, end: int) -> None:
+    """Protobuf cannot skip a field, so this walks the large ones and hands it the rest."""
+
+    def varint() -> int:
+        nonlocal at
+        value = 0
+        for shift in range(0, 70, 7):
+            value, at = value | (content[at] & 127) << shift, at + 1
+            if content[at - 1] < 128:
+                return value
+        raise DecodeError
+
+    while at < end:
+        start, (number, wire_type) = at, divmod(varint(), 8)
+        size = {1: 8, 5: 4}.get(wire_type) or varint() * (wire_type == 2)
+        if (at := at + size) > end:
+            raise DecodeError
+        field = message.DESCRIPTOR.fields_by_number.get(number)
+        if size > _LARGE and field and field.message_type:
+            part = getattr(message, field.name)
+            _merge_without_weights(
+                part if isinstance(part, Message) else part.add(), content, at - size, at
+            )
+        elif size <= _LARGE or not isinstance(message, onnx.TensorProto):
+            message.MergeFromString(content[start:at])
 
 
 def graph_inputs(graph: onnx.GraphProto) -> dict[str, TensorSpec]:
     weights = {tensor.name for tensor in graph.initializer}  # old files list these as inputs too
     return {value.name: _spec(value) for value in graph.input if value.name not in weights}
+
+
+def index_limits(graph: onnx.GraphProto) -> dict[str, int]:
+    """For each input that indexes a table, the table's rows."""
+    tables = {tensor.name: tensor.dims for tensor in graph.initializer}
+    origins, limits = {value.name: value.name for value in graph.input}, dict[str, int]()
+    for node in graph.node:
+        if node.op_type in ("Cast", "Reshape", "Identity") and node.input[0] in origins:
+            origins[node.output[0]] = origins[node.input[0]]
+        elif node.op_type == "Gather" and node.input[0] in tables and node.input[1] in origins:
+            rows = tables[node.input[0]][next((a.i for a in node.attribute if a.name == "axis"), 0)]
+            name = origins[node.input[1]]
+            limits[name] = min(rows, limits.get(name, rows))
+    return limits
+
+
+def _ends_in_probabilities(graph: onnx.GraphProto) -> bool:
+    name = graph.output[0].name
+    for node in reversed(graph.node):
+        if name in node.output:
+            if node.op_type not in ("Identity", "Reshape", "Squeeze", "Flatten", "Cast"):
+                return node.op_type in ("Softmax", "Sigmoid")
+            name = node.input[0]
+    return False
 
 
 def _spec(value: onnx.ValueInfoProto) -> TensorSpec:

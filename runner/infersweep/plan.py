@@ -1,25 +1,34 @@
 """Turns manifests into jobs: checks every input, drops repeats, and adds the baselines."""
 
-import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from infersweep.backend import Backend, Request, find_backend
+from infersweep.calibration import calibration_step
 from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError
 from infersweep.machine import choose_cores, this_cpu
-from infersweep.manifest import Dataset, Manifest, Model, Quantization, Tuning, flatten, validate
+from infersweep.manifest import (
+    MAX_JOBS,
+    PLACES,
+    Data,
+    Dataset,
+    Manifest,
+    Quantization,
+    Tuning,
+    validate,
+)
+from infersweep.naming import job_names
 from infersweep.result import Cohort
-from infersweep.shapes import format_shapes, parse_shapes
+from infersweep.serving.tensors import Shapes, format_shapes
+from infersweep.shapes import parse_shapes
 from infersweep.source import model_name, resolve_source
 from infersweep.tasks import task_for
 from infersweep.tasks.base import Examples, Task
 
-_PLACES = {"output_dir", "cache_dir", "mlflow"}
-"""Where things are kept: one choice for a sweep, and no part of what a job is."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,86 +56,127 @@ class Job:
         return find_backend(self.manifest.backend.name)
 
     @property
+    def fixed_gears(self) -> tuple[Shapes, ...]:
+        """None if its artifact has the source's dynamic axes."""
+        return self.request.gears if self.backend.fixes_shapes else ()
+
+    @property
     def folder(self) -> Path:
         return self.manifest.output_dir / self.name
 
 
 def plan(manifests: Sequence[Manifest]) -> list[Job]:
     """Each baseline comes before the jobs that it serves."""
-    for key in _PLACES:
+    for key in PLACES:
         if any(getattr(manifest, key) != getattr(manifests[0], key) for manifest in manifests):
             raise InputError(f"A sweep has one {key}; it cannot sweep over several.")
-
-    @cache
-    def load(model: Model) -> Task:
-        return task_for(resolve_source(model))
-
-    examples: dict[str, Examples] = {}
-    unique: dict[str, Manifest] = {}
+    inputs = _Inputs()
+    unique: dict[str, Request] = {}
     baseline_of: dict[str, str] = {}
     requested = set()
-    for written in manifests:
-        manifest = _settled(written, task := load(written.model))
-        if manifest.dataset.path and (data := _data_key(manifest)) not in examples:
-            examples[data] = task.read(manifest.dataset)
-        baseline = manifest.plain(manifest.baseline or "")
-        for member in (baseline, manifest):
-            unique[_key(member)] = member
-            baseline_of[_key(member)] = _key(baseline)
-        requested.add(_key(manifest))
-
-    names = dict(zip(unique, _names(list(unique.values())), strict=True))
-    jobs = []
-    for key, manifest in unique.items():
-        task, data_set = load(manifest.model), examples.get(_data_key(manifest))
-        shapes = task.shapes(parse_shapes(manifest.input_shape))
-        cores, cpu = choose_cores(manifest.measure.threads), this_cpu()
-        shown_at = manifest.output_dir / names[key] / "convert"
-        request = Request(manifest, task, shapes, cpu, cores, shown_at)
-        cohort = Cohort(
-            model=model_name(manifest.model),
-            input_shape=str(manifest.input_shape),
-            device=manifest.device,
-            threads=len(cores),
-            scope=manifest.measure.scope,
-            dataset=_dataset_name(manifest.dataset),
-            cpu=cpu.name,
+    for request in (request for manifest in manifests for request in _gears(manifest, inputs)):
+        plain = request.manifest.plain(request.manifest.baseline or "")
+        members = [_settled(replace(request, manifest=m)) for m in (plain, request.manifest)]
+        baseline, key = (
+            digest(m.manifest.model_dump(mode="json", exclude=PLACES)) for m in members
         )
-        records = manifest.tuning.records
-        identity = digest([key, task, data_set, cpu, records and _content(records)])
-        baseline_name = names[baseline_of[key]]
-        jobs.append(
-            Job(
-                names[key],
-                identity,
-                request,
-                data_set,
-                cohort,
-                baseline_name,
-                key in requested,
-            )
+        unique |= {baseline: members[0], key: members[1]}
+        baseline_of |= {baseline: baseline, key: baseline}
+        requested.add(key)
+        if len(requested) > MAX_JOBS:
+            raise InputError(f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit.")
+    names = dict(zip(unique, job_names([r.manifest for r in unique.values()]), strict=True))
+    return [
+        _job(names[key], key, request, inputs, names[baseline_of[key]], key in requested)
+        for key, request in unique.items()
+    ]
+
+
+class _Inputs:
+    """Reads each model and data set once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+
+    def task(self, manifest: Manifest) -> Task:
+        model, dataset = manifest.model, manifest.dataset
+        source = self._once(lambda: resolve_source(model), model)
+        return self._once(lambda: task_for(source, model, dataset), "task", model, dataset)
+
+    def examples(self, manifest: Manifest, dataset: Dataset) -> Examples | None:
+        task = self.task(manifest)
+        return self._once(lambda: task.read(dataset), task, dataset) if dataset.path else None
+
+    def _once(self, make: Callable[[], T], *key: object) -> T:
+        if (name := digest(key)) not in self._known:
+            self._known[name] = make()
+        value: T = self._known[name]
+        return value
+
+
+def _gears(manifest: Manifest, inputs: _Inputs) -> Iterator[Request]:
+    task = inputs.task(manifest)
+    if manifest.measure.scope == "pipeline":
+        task.require_pipeline()
+    gears = tuple(task.gears(parse_shapes(manifest.input_shape), manifest.dynamic_dims))
+    cores = choose_cores(manifest.measure.threads)
+    for shapes in gears:
+        own = manifest.replace(
+            input_shape=format_shapes(shapes),
+            baseline=manifest.baseline or manifest.reference[task.source.kind],
+            measure=manifest.measure.replace(threads=len(cores)),
         )
-    return jobs
+        yield Request(own, task, shapes, gears, None, this_cpu(), cores, Path())
 
 
-def _settled(manifest: Manifest, task: Task) -> Manifest:
-    """Fills in the defaults and drops what has no effect, so that equal jobs compare equal."""
-    backend = find_backend(manifest.backend.name)
-    options = {
-        k: v for k, v in manifest.backend.options.items() if k in backend.options.model_fields
-    }
-    validate(backend.options, options, prefix="backend.")
-    baseline = manifest.baseline or manifest.reference[task.source.kind]
-    find_backend(baseline)
-    quantized = manifest.quantization.name != "none"
-    return manifest.replace(
-        backend=type(manifest.backend)(name=manifest.backend.name, **manifest.backend.options),
-        baseline=baseline,
-        input_shape=format_shapes(task.shapes(parse_shapes(manifest.input_shape))),
-        quantization=manifest.quantization if quantized else Quantization(),
+def _settled(request: Request) -> Request:
+    """Drops what has no effect, so that equal jobs compare equal."""
+    manifest = request.manifest
+    backend, options = find_backend(manifest.backend.name), manifest.backend.options
+    own = {key: value for key, value in options.items() if key in backend.options.model_fields}
+    validate(backend.options, own, prefix="backend.")
+    quantization = manifest.quantization
+    manifest = manifest.replace(
+        backend=type(manifest.backend)(name=manifest.backend.name, **options),
+        quantization=quantization if quantization.name != "none" else Quantization(),
+        calibration=manifest.calibration if quantization.calibrated else Data(),
         tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
-        measure=manifest.measure.replace(threads=len(choose_cores(manifest.measure.threads))),
+        dynamic_dims=manifest.dynamic_dims if backend.fixes_shapes else None,
     )
+    gears = request.gears if backend.fixes_shapes else (request.shapes,)
+    return replace(request, manifest=manifest, gears=gears)
+
+
+def _job(
+    name: str, key: str, request: Request, inputs: _Inputs, baseline: str, requested: bool
+) -> Job:
+    manifest, task = request.manifest, request.task
+    examples, held_out = inputs.examples(manifest, manifest.dataset), None
+    request = replace(request, folder=manifest.output_dir / name / "convert")
+    if manifest.quantization.calibrated:
+        held_out = inputs.examples(manifest, _calibration_data(manifest))
+        request = replace(request, calibration=calibration_step(request, held_out, examples))
+    dataset = manifest.dataset
+    part = f"[:{dataset.limit}]" if dataset.seed is None else f"[{dataset.limit} at random]"
+    cohort = Cohort(
+        model=model_name(manifest.model),
+        input_shape=str(manifest.input_shape),
+        device=manifest.device,
+        threads=len(request.cores),
+        scope=manifest.measure.scope,
+        dataset=Path(dataset.path).name + (part if dataset.limit else "") if dataset.path else "",
+        cpu=request.cpu.name,
+    )
+    records = manifest.tuning.records and _content(manifest.tuning.records)
+    identity = digest([key, task, examples, held_out, request.cpu, records])
+    return Job(name, identity, request, examples, cohort, baseline, requested)
+
+
+def _calibration_data(manifest: Manifest) -> Dataset:
+    given = manifest.calibration
+    columns = given.input_columns or manifest.dataset.input_columns
+    keys = {"input_columns": columns, "split": given.split or "train", "label_column": "none"}
+    return Dataset.model_validate(given.model_dump() | keys)
 
 
 def _content(path: Path) -> str:
@@ -134,42 +184,3 @@ def _content(path: Path) -> str:
         return digest_files([path])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _key(manifest: Manifest) -> str:
-    return digest(manifest.model_dump(mode="json", exclude=_PLACES))
-
-
-def _data_key(manifest: Manifest) -> str:
-    return digest([manifest.model, manifest.dataset])
-
-
-def _dataset_name(dataset: Dataset) -> str:
-    limit = f"[:{dataset.limit}]" if dataset.limit else ""
-    return f"{dataset.path.name}{limit}" if dataset.path else ""
-
-
-def _names(manifests: Sequence[Manifest]) -> list[str]:
-    """The variant, then whatever else tells a job from the others in this sweep."""
-    settings = [dict(flatten(m.model_dump(mode="json", exclude=_PLACES))) for m in manifests]
-    for manifest, values in zip(manifests, settings, strict=True):
-        unsaid = ("model.",) if manifest.tuning.wanted else ("model.", "tuning.")
-        for key in [key for key in values if key.startswith(unsaid)]:
-            del values[key]
-        values["model"] = model_name(manifest.model)
-    bare = ("backend.name", "optimization", "quantization.name", "precision")
-    shown = {(key, str(value)) for values in settings for key, value in values.items()}
-    variety = Counter(key for key, _ in shown)
-    names: list[str] = []
-    uses: Counter[str] = Counter()
-    for values in settings:
-        parts = [values[key] for key in bare if values[key] not in ("none", "fp32")]
-        for key, value in values.items():
-            is_option = key.startswith(("backend.", "tuning.trials"))
-            if key not in (*bare, "baseline") and (variety[key] > 1 or is_option):
-                label = "" if key in ("model", "input_shape") else key.rpartition(".")[2] + "_"
-                parts.append(label.removeprefix("path_") + Path(str(value)).name)
-        name = re.sub(r"[^\w.-]+", "_", "-".join(parts)).encode()[:200].decode(errors="ignore")
-        uses[name] += 1
-        names.append(name if uses[name] == 1 else f"{name}~{uses[name]}")
-    return names

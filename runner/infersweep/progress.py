@@ -12,7 +12,7 @@ class Progress:
     """Redraws only when there is news: a refresh thread would disturb the timing."""
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False)
+        self._console = Console(stderr=True, highlight=False, force_jupyter=False)
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
@@ -23,7 +23,6 @@ class Progress:
             disable=not self._console.is_terminal,
         )
         self._line = self._bar.add_task("planning", count="")
-        self._job = ""
         self._start = self._last_said = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -35,11 +34,7 @@ class Progress:
             self._bar.stop()
 
     def show(self, job: str, activity: str, done: int = 0, total: int = 0) -> None:
-        self._job = job
-        self.update(activity, done, total)
-
-    def update(self, activity: str, done: int, total: int) -> None:
-        description, count = f"{self._job}: {activity}", f"{done}/{total}" if total else ""
+        description, count = f"{job}: {activity}", f"{done}/{total}" if total else ""
         self._bar.update(
             self._line, description=description, completed=done, total=total or 1, count=count
         )

@@ -57,6 +57,8 @@ class Result(Record):
     metrics: dict[str, float] = {}
     curves: dict[str, list[tuple[int, float]]] = {}
     round_medians_ms: tuple[float, ...] = ()
+    busy: float = 0
+    """The share of a core that other processes took while it was timed."""
     scoring: Scoring | None = None
     risk: str = ""
     notes: tuple[str, ...] = ()

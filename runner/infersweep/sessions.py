@@ -1,33 +1,34 @@
-"""What a worker does with a session: probe it, score it, time it."""
+"""What a worker does with a session: probe it, score it, time it, profile it."""
 
 import json
+import random
 import resource
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from math import ceil
 from os import sched_setaffinity
 from pathlib import Path
 from time import perf_counter
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
-from infersweep.backend import Session
+from infersweep.backend import OperatorTime
 from infersweep.isolation import report_progress
-from infersweep.machine import Cpu, pin_threads
+from infersweep.machine import Cpu, busy_seconds, pin_threads
 from infersweep.manifest import Measure
-from infersweep.shapes import Shapes
+from infersweep.serving.pipeline import Pipeline, Setup
+from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
+from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
 from infersweep.tasks.base import Examples, Task
-from infersweep.tasks.feeding import by_session_names
 from infersweep.timing import time_calls, warm_up
 
 MIN_CALLS = 30
-
-
-class Loader(Protocol):
-    def __call__(self, folder: Path, threads: int, /) -> Session: ...
+PROFILED_SECONDS = 1
 
 
 def probe(
@@ -45,7 +46,7 @@ def probe(
     before = _peak_memory_mb()
     session = _open(loader, artifact, cores)
     for number, sample in enumerate(samples):
-        outputs = session.run(by_session_names(session, sample))
+        outputs = session.run(feed_for(session.inputs, sample))
         np.savez(out / f"{number}.npz", names=list(outputs), *outputs.values())  # noqa: B026
     return Facts(metrics={"peak_memory_mb": _peak_memory_mb() - before})
 
@@ -58,34 +59,49 @@ def score(
     cores: Sequence[int],
     cpu: Cpu,
     task: Task,
-    shapes: Shapes,
+    pipeline: type[Pipeline],
+    setup: Setup,
     examples: Examples,
-) -> None:
+) -> Facts:
     """Saves a prediction for each example, and its grade if there are labels."""
     session = _open(loader, artifact, cores)
-    pin_threads(cores)
     predictions, reported = [], perf_counter()
-    for prediction in task.predict(examples, session, shapes):
+    for prediction in task.open(pipeline, setup).predict(session, examples.inputs):
         predictions.append(prediction)
+        if len(predictions) == 1:
+            pin_threads(cores)
         if perf_counter() - reported > 0.5:
             report_progress("scoring", len(predictions), len(examples.inputs))
             reported = perf_counter()
     grades = task.grade(predictions, examples.labels) if examples.labels else None
     with (out / "predictions.jsonl").open("w", encoding="utf-8") as file:
         for index, prediction in enumerate(predictions):
-            line = asdict(prediction)
+            line = vars(prediction)
             if grades and examples.labels:
-                line |= {"label": examples.labels[index], "score": grades.scores[index]}
+                line = line | {"label": examples.labels[index], "score": grades.scores[index]}
             print(json.dumps(line), file=file)
-    fixed_size = next(iter(session.inputs.values())).fixed(1) is not None
-    report = {"metrics": grades.metrics if grades else {}, "fixed_size": fixed_size}
-    (out / "grades.json").write_text(json.dumps(report))
+    (out / "grades.json").write_text(json.dumps(grades.metrics if grades else {}))
+    return Facts()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One job's part of a round."""
+
+    number: int
+    shapes: Shapes
+    measure: Measure
+    setup: Setup
+    examples: Sequence[Any]
+    """To cycle through, if the whole pipeline is timed."""
 
 
 @dataclass(frozen=True)
 class Round:
     load_seconds: float
     samples: list[float]
+    busy: float
+    """The share of a core that other processes took meanwhile."""
 
 
 def time_round(
@@ -94,26 +110,76 @@ def time_round(
     loader: Loader,
     cores: Sequence[int],
     task: Task,
-    shapes: Shapes,
-    measure: Measure,
-    number: int,
-) -> Round:
-    sample = task.samples(shapes)[0]
+    turns: Sequence[Turn],
+    pipeline: type[Pipeline] | None = None,
+) -> list[Round]:
+    """Times jobs that share an artifact, and so share its load."""
     start = perf_counter()
     session = _open(loader, artifact, cores)
-    load_seconds = perf_counter() - start
-    call = partial(session.run, by_session_names(session, sample))
-    call()  # runtimes start their threads on the first call
-    pin_threads(cores)
+    load_seconds, rounds = perf_counter() - start, []
+    for turn in turns:
+        call: Callable[[], object]
+        if pipeline:
+            call = _whole_pipeline(task.open(pipeline, turn.setup), session, turn)
+        else:
+            call = partial(session.run, feed_for(session.inputs, task.samples(turn.shapes)[0]))
+        call()  # runtimes start their threads on the first call
+        pin_threads(cores)
+        start, others = perf_counter(), busy_seconds(cores)
+        samples = _time(call, turn)
+        busy = (busy_seconds(cores) - others) / max(
+            perf_counter() - start, 0.2
+        )  # it counts in 10 ms
+        rounds.append(Round(load_seconds, samples, busy))
+    return rounds
+
+
+def _whole_pipeline(pipeline: Pipeline, session: Session, turn: Turn) -> Callable[[], object]:
+    examples = list(turn.examples)
+    random.Random(turn.number).shuffle(examples)  # a slow job sees few, so they must be typical
+    endless, batch = cycle(examples), pipeline.setup.shape[0]
+    return lambda: [pipeline.present(p) for p in pipeline.predict(session, islice(endless, batch))]
+
+
+def _time(call: Callable[[], object], turn: Turn) -> list[float]:
+    measure = turn.measure
     seconds = measure.seconds / measure.rounds
     if measure.warmup is None:
         warm_up(call, most_seconds=seconds / 2)
     else:
         time_calls(call, 0, measure.warmup)
     if measure.iterations:
-        calls = len(range(number, measure.iterations, measure.rounds))
-        return Round(load_seconds, time_calls(call, 0, calls))
-    return Round(load_seconds, time_calls(call, seconds, ceil(MIN_CALLS / measure.rounds)))
+        return time_calls(call, 0, len(range(turn.number, measure.iterations, measure.rounds)))
+    return time_calls(call, seconds, ceil(MIN_CALLS / measure.rounds))
+
+
+def profile(
+    out: Path,
+    *,
+    artifact: Path,
+    profiler: Callable[[Path, int, Arrays, float], Sequence[OperatorTime]],
+    cores: Sequence[int],
+    task: Task,
+    shapes: Shapes,
+) -> None:
+    sched_setaffinity(0, cores)
+    times = profiler(artifact, len(cores), task.samples(shapes)[0], PROFILED_SECONDS)
+    kinds: Counter[str] = Counter()
+    for operator in times:
+        kinds[operator.kind] += operator.seconds  # type: ignore[assignment]
+
+    def cost(seconds: float) -> dict[str, float]:
+        return {"ms": round(seconds * 1e3, 5), "share": round(seconds / kinds.total(), 5)}
+
+    ranked = sorted(times, key=lambda operator: -operator.seconds)
+    out.mkdir(exist_ok=True)
+    write_table(
+        out / "operators.csv",
+        [{"operator": o.name, "kind": o.kind} | cost(o.seconds) for o in ranked],
+    )
+    write_table(
+        out / "kinds.csv", [{"kind": kind} | cost(seconds) for kind, seconds in kinds.most_common()]
+    )
 
 
 def _open(loader: Loader, artifact: Path, cores: Sequence[int]) -> Session:

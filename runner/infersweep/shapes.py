@@ -1,39 +1,18 @@
-"""Tensor shapes: how users write them, and what a model declares."""
+"""Shapes as users write them: `input_shape`, and the gears of `dynamic_dims`."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
-
-from infersweep.errors import InputError
-
-Shape = tuple[int, ...]
-Shapes = dict[str, Shape]
-Arrays = dict[str, NDArray[Any]]
+from infersweep.errors import InputError, suggest
+from infersweep.serving.tensors import Shape, Shapes, TensorSpec, format_shape, format_shapes
 
 UNNAMED = ""
+OPEN = -1
+"""An axis whose size is not yet known. A gear may give it."""
 MAX_ELEMENTS = 2**30
 
-
-@dataclass(frozen=True)
-class TensorSpec:
-    dtype: str
-    dims: tuple[int | str, ...] | None = None
-    """A string names a dynamic axis. None takes any shape."""
-
-    def fixed(self, axis: int) -> int | None:
-        size = self.dims[axis] if self.dims and axis < len(self.dims) else None
-        return size if isinstance(size, int) else None
-
-    def takes(self, shape: Shape) -> bool:
-        if self.dims is None:
-            return True
-        return len(shape) == len(self.dims) and all(
-            self.fixed(axis) in (None, size) for axis, size in enumerate(shape)
-        )
+Inputs = Mapping[str, TensorSpec]
 
 
 def parse_shapes(value: str | Mapping[str, str | Sequence[int]] | Sequence[int] | None) -> Shapes:
@@ -55,23 +34,105 @@ def parse_shapes(value: str | Mapping[str, str | Sequence[int]] | Sequence[int] 
 def _parse_shape(dims: str | Sequence[int]) -> Shape:
     text = dims.strip("[] ") if isinstance(dims, str) else format_shape(dims)
     sizes = [] if text in ("", "scalar") else re.split(r"\s*[xX,]\s*", text)
-    if not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):
+    if not all(re.fullmatch(r"-1|0*[1-9][0-9]{0,17}", size) for size in sizes):
         raise InputError(
             f"input_shape: {text} is not a shape. Give sizes of 1 or more, as in 1x128 or "
             "data:1x3x224x224."
         )
-    shape = tuple(map(int, sizes))
-    if math.prod(shape) > MAX_ELEMENTS:
-        raise InputError(f"input_shape: {text} has over {MAX_ELEMENTS:,} elements, the limit.")
-    return shape
+    return tuple(map(int, sizes))
 
 
-def format_shape(dims: Sequence[int | str]) -> str:
-    return "x".join(map(str, dims)) or "scalar"
+def outline(inputs: Inputs, requested: Shapes, usual: Shape = ()) -> Shapes:
+    """A shape for every input: as requested, else by its axes' names, else `usual`, else OPEN."""
+    for name in requested.keys() - inputs.keys() - {UNNAMED}:
+        raise InputError(f"input_shape: the model has no input {name}. {suggest(name, inputs)}")
+    given = {name: shape for name, shape in requested.items() if name in inputs}
+    if (unnamed := requested.get(UNNAMED)) is not None:
+        takers = [name for name, spec in inputs.items() if _may_take(spec, unnamed)]
+        given = dict.fromkeys(takers or list(inputs)[:1], unnamed)
+    sizes: dict[int | str, int] = {}
+    for name, shape in given.items():
+        if not _may_take(inputs[name], shape):
+            problem = f"The model's input {name} cannot be {format_shape(shape)}."
+            raise InputError(f"{problem} {advice(inputs, usual)}")
+        sizes |= {dim: size for dim, size in zip(inputs[name].dims or (), shape) if dim != "?"}  # noqa: B905
+
+    def derived(spec: TensorSpec) -> Shape:
+        dims = ("?",) * (len(usual) or 1) if spec.dims is None else spec.dims
+        defaults = usual if len(usual) == len(dims) else (OPEN,) * len(dims)
+        pairs = zip(dims, defaults, strict=True)
+        return tuple(dim if isinstance(dim, int) else sizes.get(dim, size) for dim, size in pairs)
+
+    return {name: given[name] if name in given else derived(spec) for name, spec in inputs.items()}
 
 
-def format_shapes(shapes: Shapes) -> str:
-    """Names appear only when the inputs differ in shape."""
-    if len(distinct := set(shapes.values())) == 1:
-        return format_shape(distinct.pop())
-    return ";".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
+def _may_take(spec: TensorSpec, shape: Shape) -> bool:
+    if spec.dims is not None and any(spec.fixed(a) for a, n in enumerate(shape) if n == OPEN):
+        return False
+    return spec.takes(shape)
+
+
+def gears(
+    inputs: Inputs, requested: Shapes, usual: Shape, dynamic_dims: Sequence[Shape] | None
+) -> list[Shapes]:
+    """The shapes for each gear, or the only ones. An InputError if any size stays unknown."""
+    shapes = outline(inputs, requested, usual)
+    if not dynamic_dims:
+        return [_checked(shapes, inputs, usual)]
+    if not any(OPEN in shape for shape in requested.values()):
+        shapes = _opened(shapes, inputs, count=len(dynamic_dims[0]))
+    counts = [shape.count(OPEN) for shape in shapes.values()]
+    if len(dynamic_dims[0]) not in (max(counts), sum(counts)):
+        raise InputError(
+            f"Each gear of dynamic_dims has {len(dynamic_dims[0])} size(s), which does not fit "
+            f"input_shape={format_shapes(shapes)}, where -1 marks the axes that they are for. "
+            f"{advice(inputs, usual)}"
+        )
+    result = []
+    for gear in dynamic_dims:
+        shared, filled = iter(gear), {}
+        for name, shape in shapes.items():
+            sizes = iter(gear) if len(gear) == max(counts) else shared
+            filled[name] = tuple(next(sizes) if size == OPEN else size for size in shape)
+        result.append(_checked(filled, inputs, usual))
+    return result
+
+
+def _opened(shapes: Shapes, inputs: Inputs, count: int) -> Shapes:
+    """One size is for the batch, or else the first dynamic axis. More are for the last ones."""
+    batched = any(shape and not inputs[name].fixed(0) for name, shape in shapes.items())
+    opened = {}
+    for name, shape in shapes.items():
+        axes = [axis for axis in range(len(shape)) if not inputs[name].fixed(axis)]
+        if count == 1:
+            axes = [axis for axis in axes if axis == 0 or not batched][:1]
+        opened[name] = tuple(OPEN if a in axes[-count:] else n for a, n in enumerate(shape))
+    return opened
+
+
+def _checked(shapes: Shapes, inputs: Inputs, usual: Shape) -> Shapes:
+    for name, shape in shapes.items():
+        if OPEN in shape:
+            raise InputError(f"The model's input {name} has dynamic axes. {advice(inputs, usual)}")
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise InputError(
+                f"input_shape: {format_shape(shape)} has over {MAX_ELEMENTS:,} elements, the limit."
+            )
+    return shapes
+
+
+def example_shapes(inputs: Inputs, usual: Shape = ()) -> Shapes:
+    def guess(shape: Shape) -> Shape:
+        is_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
+        image = (1, 224, 224, 3) if is_last else (1, 3, 224, 224)
+        guesses = image if len(shape) == 4 else (1, *[128] * len(shape))
+        return tuple(guesses[axis] if size == OPEN else size for axis, size in enumerate(shape))
+
+    return {name: guess(shape) for name, shape in outline(inputs, {}, usual).items()}
+
+
+def advice(inputs: Inputs, usual: Shape) -> str:
+    declared = "; ".join(f"{name} {spec.describe()}" for name, spec in inputs.items())
+    example = format_shapes(example_shapes(inputs, usual))
+    override = f"\"input_shape='{example}'\"" if ";" in example else f"input_shape={example}"
+    return f"It takes {declared}. Give a size for each axis, as in {override}"

@@ -2,23 +2,35 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from infersweep import hub
 from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError, suggest
 from infersweep.manifest import Model
-from infersweep.shapes import TensorSpec
+
+if TYPE_CHECKING:
+    from infersweep.onnx_file import OnnxHeader
 
 SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
-DESCRIPTIONS = ("*.json", "*.txt", "*.model", "*.codes", "*.py")
-"""The configuration, the tokenizer or image processor, and a model's own code."""
+_DESCRIPTIONS = (
+    *("config.json", "preprocessor_config.json", "tokenizer*.json", "special_tokens_map.json"),
+    *("added_tokens.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.codes"),
+)
+"""By name, so that whatever else lies in a user's folder reaches no result and no export."""
+_INDEX, _CODE = "*.index.json", "*.py"
+_DOWNLOADED = (*_DESCRIPTIONS, _INDEX, _CODE, "modules.json", "*/config.json")
 
 _TASK_BY_HEAD = {
     "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
     "ForQuestionAnswering": "question-answering",
     "ForImageClassification": "image-classification",
 }
+_TASKS = (*_TASK_BY_HEAD.values(), "feature-extraction")
+_OTHER_NAMES = {"sentence-similarity": "feature-extraction", "ner": "token-classification"}
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,23 @@ class Source:
     kind: Literal["checkpoint", "onnx"]
     path: Path
     files: tuple[Path, ...]
-    content: str
-    """The Hub's commit, or a hash of the files."""
     task: str
     trusted: bool = False
     config: dict[str, Any] = field(default_factory=dict)
-    """A checkpoint's config.json."""
-    inputs: dict[str, TensorSpec] = field(default_factory=dict)
-    """An ONNX file's inputs."""
+    """The config.json of a checkpoint, or of the one that an ONNX file was exported from."""
+    described_in: Path | None = None
+    """The folder of its tokenizer or image processor."""
+    commit: str | None = None
+    header: "OnnxHeader | None" = None
+
+    @cached_property
+    def content(self) -> str:
+        """The Hub's commit, or a hash of the files."""
+        return self.commit or digest_files(self.files)
 
     @property
     def digest(self) -> str:
-        return digest([self.content, self.task, self.trusted])
+        return self.content if self.header else digest([self.content, self.task, self.trusted])
 
 
 def model_name(model: Model) -> str:
@@ -46,94 +63,107 @@ def model_name(model: Model) -> str:
     return model.name or (path.parent.name if name == "model" else name)
 
 
-def resolve_source(model: Model) -> Source:
+def descriptions(folder: Path | None, with_code: bool = False) -> list[Path]:
+    """The configuration, the tokenizer or image processor, and a trusted model's own code."""
+    patterns = (*_DESCRIPTIONS, _CODE) if with_code else _DESCRIPTIONS
+    return sorted({file for pattern in patterns if folder for file in folder.glob(pattern)})
+
+
+def resolve_source(model: Model, *, with_weights: bool = True) -> Source:
     if not model.source:
         raise InputError(
             "Name a model: model.source=HUB_ID, FOLDER or FILE.onnx, a preset such as "
             "model=distilbert_sst2, or experiment=demo."
         )
+    if not _is_local(model.source):
+        wanted = (SAFE_WEIGHTS, *_DOWNLOADED) if with_weights else _DOWNLOADED
+        snapshot = hub.download("model.source", model.source, model.revision, wanted)
+        if with_weights and model.trust and not any(snapshot.glob(SAFE_WEIGHTS)):
+            hub.download("model.source", model.source, snapshot.name, [PICKLED_WEIGHTS])
+        return _checkpoint(snapshot, model, snapshot.name, with_weights)
     path = Path(model.source).expanduser().absolute()
-    is_local = path.exists() or path.suffix == ".onnx" or model.source.startswith(tuple("./~"))
-    if not is_local:
-        snapshot = _download(model.source, model)
-        return _checkpoint(snapshot, model, commit=snapshot.name)
     if not path.exists():
         raise InputError(f"model.source: there is no file or folder {path}.")
     if model.revision:
         raise InputError(f"model.revision is for Hub models, and {path} is local. Leave it out.")
-    return _checkpoint(path, model) if path.is_dir() else _onnx_file(path, model)
+    return _checkpoint(path, model, None, with_weights) if path.is_dir() else _onnx(path, model)
 
 
-def _onnx_file(path: Path, model: Model) -> Source:
-    from infersweep.onnx_file import read_onnx  # importing onnx takes half a second
+def _is_local(name: str) -> bool:
+    return Path(name).exists() or name.endswith(".onnx") or name.startswith(tuple("./~"))
 
-    if model.task:
-        raise InputError("model.task is for checkpoints; an ONNX file runs on plain tensors.")
-    header = read_onnx(path)
+
+def _tokenizer_folder(model: Model) -> Path | None:
+    if not model.tokenizer:
+        return None
+    if not _is_local(model.tokenizer):
+        return hub.download("model.tokenizer", model.tokenizer, None, _DOWNLOADED)
+    if not (path := Path(model.tokenizer).expanduser().absolute()).is_dir():
+        raise InputError(f"model.tokenizer: {path} is no folder. Give save_pretrained()'s folder.")
+    return path
+
+
+def _onnx(path: Path, model: Model) -> Source:
+    from infersweep.onnx_file import read_onnx  # importing onnx is slow
+
+    header, folder = read_onnx(path), _tokenizer_folder(model)
+    if not folder and {"input_ids", "pixel_values"} & header.inputs.keys():  # Optimum's layouts
+        homes = (path.parent, path.parent.parent) if path.parent.name == "onnx" else [path.parent]
+        folder = next((home for home in homes if (home / "config.json").exists()), None)
+    config = _read_config(folder) if folder and (folder / "config.json").exists() else {}
+    task = _named_task(model) or _inferred_task(config) or "tensors"
     files = (path, *header.side_files)
-    return Source("onnx", path, files, digest_files(files), "tensors", inputs=header.inputs)
+    return Source("onnx", path, files, task, model.trust, config, folder, header=header)
 
 
-def _checkpoint(folder: Path, model: Model, commit: str | None = None) -> Source:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        advice = next((f"name the file: model.source={f}" for f in folder.glob("*.onnx")), None)
-        raise InputError(
-            f"{model.source} has no readable config.json ({error}). Save the model with "
-            f"save_pretrained(), or {advice or 'name an .onnx file'}."
-        ) from None
+def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bool) -> Source:
     weights = sorted(folder.glob(SAFE_WEIGHTS))
-    if not weights and model.trust:
+    if not weights and (model.trust or not with_weights):
         weights = sorted(folder.glob(PICKLED_WEIGHTS))
-    if not weights:
+    if not weights and (file := next(folder.glob("*.onnx"), None)):
+        raise InputError(f"{model.source} holds no checkpoint; name the file: model.source={file}")
+    config = _read_config(folder)
+    if with_weights and not weights:
         raise InputError(
             f"{model.source} has no model.safetensors. Weights in pytorch_model.bin are a pickle, "
             "which can run code: if you trust their source, add model.trust=true."
         )
-    files = (*weights, *sorted(file for pattern in DESCRIPTIONS for file in folder.glob(pattern)))
-    content = commit or digest_files(files)
-    return Source("checkpoint", folder, files, content, _task(model, config), model.trust, config)
+    if with_weights and "auto_map" in config and not model.trust:
+        raise InputError(
+            f"{model.source} comes with code of its own. If you have read it and trust it, add "
+            "model.trust=true."
+        )
+    if not (task := _named_task(model) or _inferred_task(config)):
+        architecture = (config.get("architectures") or ["of no stated architecture"])[0]
+        raise InputError(
+            f"Cannot tell the task of {model.source}, which is {architecture}. Set model.task to "
+            f"one of {', '.join(_TASKS)}, or export it and give the .onnx file."
+        )
+    code = sorted(folder.glob(_CODE)) if model.trust else []
+    files = (*weights, *sorted(folder.glob(_INDEX)), folder / "config.json", *code)
+    described_in = _tokenizer_folder(model) or folder
+    return Source("checkpoint", folder, files, task, model.trust, config, described_in, commit)
 
 
-def _task(model: Model, config: dict[str, Any]) -> str:
-    tasks = [*_TASK_BY_HEAD.values(), "feature-extraction"]
-    if model.task:
-        if (task := model.task.replace("_", "-")) not in tasks:
-            raise InputError(f"There is no task named {task}. {suggest(task, tasks)}")
-        return task
-    architecture = (config.get("architectures") or ["of no stated architecture"])[0]
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{folder} has no readable config.json ({error}). Save the model with "
+            "save_pretrained(), or name an .onnx file."
+        ) from None
+
+
+def _named_task(model: Model) -> str | None:
+    task = (model.task or "").replace("_", "-")
+    if task and (task := _OTHER_NAMES.get(task, task)) not in _TASKS:
+        raise InputError(f"There is no task named {task}. {suggest(task, _TASKS)}")
+    return task
+
+
+def _inferred_task(config: dict[str, Any]) -> str | None:
+    architecture = (config.get("architectures") or [""])[0]
     if architecture.endswith("Model") and "Head" not in architecture and "vocab_size" in config:
         return "feature-extraction"
-    for head, task in _TASK_BY_HEAD.items():
-        if architecture.endswith(head):
-            return task
-    raise InputError(
-        f"Cannot tell the task of {model.source}, which is {architecture}. Set model.task to one "
-        f"of {', '.join(tasks)}, or export it and give the .onnx file."
-    )
-
-
-def _download(name: str, model: Model) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    def fetch(weights: str) -> Path:
-        wanted = [weights, *DESCRIPTIONS]
-        return Path(
-            snapshot_download(
-                name, revision=model.revision, allow_patterns=wanted, ignore_patterns="*/*"
-            )
-        )
-
-    disable_progress_bars()
-    try:
-        folder = fetch(SAFE_WEIGHTS)
-        has_weights = any(folder.glob(SAFE_WEIGHTS))
-        return fetch(PICKLED_WEIGHTS) if model.trust and not has_weights else folder
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"model.source: {name} is not a local path, and the Hugging Face Hub did not give it "
-            f"({type(error).__name__}). Check the name and the network; a private model needs "
-            "HF_TOKEN."
-        ) from None
+    return next((task for head, task in _TASK_BY_HEAD.items() if architecture.endswith(head)), None)

@@ -19,6 +19,8 @@ class Facts(Record):
     """Sentences for the closing summary."""
     risk: str = ""
     """The likely cause, should the variant lose accuracy."""
+    cpu_needs: tuple[str, ...] = ()
+    """What its code or its accuracy needs of a CPU, as `serving.host.require_cpu` reads it."""
     reports: tuple[str, ...] = ()
     """Files that the model does not need to run, and so are no part of its size."""
 
@@ -28,6 +30,7 @@ class Facts(Record):
             curves=self.curves | later.curves,
             notes=tuple(dict.fromkeys(self.notes + later.notes)),
             risk=later.risk or self.risk,
+            cpu_needs=tuple(dict.fromkeys(self.cpu_needs + later.cpu_needs)),
             reports=later.reports,
         )
 

@@ -1,6 +1,7 @@
 """A whole sweep: compose, run, finish."""
 
 import secrets
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -29,23 +30,20 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
     from infersweep.finish import check_store, finish, track
     from infersweep.run import run
 
-    started = interrupted = False
-    with Workers() as workers:
+    started, interrupted = threading.Event(), False
+    with Workers() as trackers:
 
-        def before_work() -> None:
-            nonlocal started
-            progress.show("MLflow", "opening the store")
-            if problem := check_store(store, workers):
+        def open_store() -> None:
+            if problem := check_store(store, trackers):
                 progress.done("MLflow is out of reach, so results go to disk first", problem)
-            started = True
 
         try:
-            with Progress() as progress:
-                run(manifests, workers, progress, before_work)
+            with Progress() as progress, Workers() as workers:
+                run(manifests, workers, progress, also_check=open_store, on_start=started.set)
         except KeyboardInterrupt:
-            if not started:
+            if not started.is_set():
                 raise
             interrupted = True
         verdicts = finish(folder)
-        problem = track(store, workers, folder, verdicts, not interrupted) if verdicts else ""
+        problem = track(store, trackers, folder, verdicts, not interrupted) if verdicts else ""
     return Outcome(folder, verdicts, interrupted, problem)

@@ -1,8 +1,6 @@
-"""Results as a table: in results.csv, and in the terminal."""
+"""Results as a table: the rows of results.csv, and a summary for the terminal."""
 
-import csv
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -33,19 +31,6 @@ def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
     ]
 
 
-def write_csv(results: Sequence[Result], path: Path) -> None:
-    table = rows(results)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(table[0])
-        writer.writerows([_inert(cell) for cell in row.values()] for row in table)
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run such a text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
-
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
@@ -65,6 +50,7 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
 def _title(result: Result) -> str:
     cohort = result.cohort
     data = f", {cohort.dataset}" if cohort.dataset else ""
+    data += "" if cohort.scope == "model" else f", {cohort.scope}"
     return f"{cohort.model} at {cohort.input_shape}{data}; {cohort.threads} threads of {cohort.cpu}"
 
 

@@ -102,6 +102,8 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
         )
         for name in ("manifest.yaml", "result.json", "job.log"):
             client.log_artifact(run_id, folder / name)
+        for table in folder.glob("profiling/*.csv"):
+            client.log_artifact(run_id, table, "profiling")
     finally:
         client.set_terminated(run_id, status)
     client.set_tag(run_id, _LOGGED, content)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from infersweep.backend import find_backend, plan_build
 from infersweep.errors import InputError, JobError, MismatchError
-from infersweep.executor import Executor, session_step
-from infersweep.shapes import Arrays
+from infersweep.executor import Executor, probe_step
+from infersweep.serving.tensors import Arrays
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-5
 
@@ -23,9 +23,10 @@ def run_source(executor: Executor) -> Path:
     name = job.manifest.reference[job.request.source.kind]
     backend = find_backend(name)
     try:
-        built = plan_build(backend, replace(job.request, manifest=job.manifest.plain(name)))
-        return executor.build(session_step("probe", job, backend, built), "running source").folder
-    except JobError as error:
+        plain = job.manifest.plain(name).replace(profile=False)
+        built = plan_build(backend, replace(job.request, manifest=plain))
+        return executor.build(probe_step(job, backend, built), "running source").folder
+    except (JobError, OSError) as error:
         cause = f"{job.cohort.model} does not run on {name} at input_shape {job.cohort.input_shape}"
         raise InputError(f"{cause}: {error}") from None
 

@@ -1,14 +1,17 @@
 """The parent's side of the fork servers: a crash, hang or leak in a worker costs one call."""
 
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +29,7 @@ QUIET_LIBRARIES = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_SECONDS_TO_DIE = 5
 
 OnProgress = Callable[[str, int, int], None]
 
@@ -36,6 +40,8 @@ class Imported:
 
     name: str
     """`module:name`"""
+    without: str = ""
+    """A slow, optional module that this import must not bring in."""
 
 
 @dataclass(frozen=True)
@@ -56,39 +62,87 @@ class Reply:
 
 
 class Workers:
-    """One fork server for each worker name, started on first use."""
+    """One fork server for each worker name, started on first use. Threads may share it."""
 
     def __init__(self) -> None:
         self._servers: dict[str, _Server] = {}
+        self._channels: set[socket.socket] = set()
+        self._lock, self._closed = threading.Lock(), False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._servers:
-            self._servers.popitem()[1].kill()
+        with self._lock:
+            self._closed = True
+            for server in self._servers.values():
+                server.kill()
+            for channel in self._channels:
+                _hang_up(channel)
 
     def call(
         self, call: Call, log: Path, timeout: float | None, on_progress: OnProgress | None = None
     ) -> Reply:
         """Runs the call in a fresh process whose output is appended to `log`."""
         with using_machine(alone=call.alone):
-            server = self._servers.pop(call.worker, None) or _Server()
+            server, channel = self._connect(call.worker)
             start = time.monotonic()
             try:
-                outcome = server.ask(call, log, timeout, on_progress)
-            except BaseException:
-                server.kill()
-                raise
-            self._servers[call.worker] = server
+                outcome = _ask(channel, call, log, timeout, on_progress)
+            finally:
+                with self._lock:
+                    self._channels.remove(channel)
+                with channel:
+                    if not _hang_up(channel):  # it never forked: an import hangs
+                        server.kill()
         if isinstance(outcome, Exception):
             raise outcome
         return Reply(outcome, time.monotonic() - start)
 
+    def _connect(self, worker: str) -> tuple["_Server", socket.socket]:
+        with self._lock:
+            if self._closed:
+                raise JobError("The sweep was stopped.")
+            if worker not in self._servers or self._servers[worker].process.poll() is not None:
+                self._servers[worker] = _Server()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._servers[worker].control, [b"+"], [theirs.fileno()])
+            self._channels.add(ours)
+            return self._servers[worker], ours
+
+
+def _ask(
+    channel: socket.socket, call: Call, log: Path, timeout: float | None, report: OnProgress | None
+) -> object:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    try:
+        with Connection(os.dup(channel.fileno())) as connection:
+            connection.send(log)
+            connection.send((call.function, call.arguments))
+            while connection.poll(deadline and max(0, deadline - time.monotonic())):
+                kind, content = connection.recv()
+                if kind == "done":
+                    return content
+                if report:
+                    report(*content)
+    except (EOFError, ConnectionError):
+        raise JobError(f"The {call.worker} worker died; job.log has its last words.") from None
+    raise TimedOutError(f"Out of time in {call.function}. Raise `timeout` to allow more.")
+
+
+def _hang_up(channel: socket.socket) -> bool:
+    """Ends every process of a call. Says whether they are gone."""
+    with suppress(OSError):
+        channel.shutdown(socket.SHUT_WR)
+    gone = select.poll()
+    gone.register(channel, select.POLLRDHUP)
+    return bool(gone.poll(_SECONDS_TO_DIE * 1000))
+
 
 class _Server:
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
+        self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 # -P: a file in the user's folder must not shadow a library.
@@ -99,25 +153,8 @@ class _Server:
                 start_new_session=True,
             )
 
-    def ask(
-        self, call: Call, log: Path, timeout: float | None, on_progress: OnProgress | None
-    ) -> object:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        try:
-            self.connection.send(log)
-            self.connection.send((call.function, call.arguments))
-            while self.connection.poll(deadline and max(0, deadline - time.monotonic())):
-                kind, content = self.connection.recv()
-                if kind == "done":
-                    return content
-                if on_progress:
-                    on_progress(*content)
-        except (EOFError, ConnectionError):
-            raise JobError(f"The {call.worker} worker died; job.log has its last words.") from None
-        raise TimedOutError(f"Out of time in {call.function}. Raise `timeout` to allow more.")
-
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
+        if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-        self.connection.close()
+        self.control.close()

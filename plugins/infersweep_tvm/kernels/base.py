@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.digests import digest
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape, format_shape
 from infersweep_tvm.code import Buffer, Code, lanes_of
 from infersweep_tvm.kernels.formula import Formula
 from infersweep_tvm.library import Expr
@@ -93,6 +93,12 @@ class Workload:
     def name(self) -> str:
         return f"{type(self.kernel).__name__.lower()}_{digest(repr(self))[:12]}"
 
+    @property
+    def sizes(self) -> str:
+        """For a person who reads a profile."""
+        weights = f" from {format_shape(self.weights)}" if self.weights else ""
+        return f"{self.output // self.kernel.columns}x{self.kernel.columns}{weights}"
+
     def function(self, schedule: Schedule, processor: Processor, packed: Weights | None) -> Any:
         code = Code(processor)
         own_sizes = [*self.inputs, *([] if packed is None else [packed.size])]
@@ -104,6 +110,15 @@ class Workload:
         self.kernel.write(code, schedule, inputs, out)
         attributes = {OWN_KERNEL: True, "op_pattern": _OPAQUE, "tirx.noalias": True}
         return code.function([*inputs, *operands, output]).with_attr(attributes)
+
+
+def packing(schedule: Schedule) -> object:
+    """The knobs that decide how weights are laid out."""
+    return schedule.get("vectors"), schedule.get("winograd")
+
+
+def distance(schedule: Schedule, other: Schedule) -> int:
+    return len(schedule.items() - other.items())
 
 
 def grid(**choices: Sequence[int]) -> Iterator[Schedule]:

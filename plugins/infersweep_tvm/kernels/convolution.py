@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 from infersweep_tvm.code import Buffer, Code, ceil_div, splat, unravel, vector_start, within
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule, Weights
 from infersweep_tvm.kernels.formula import Operand

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 from numpy.typing import NDArray
 
-from infersweep.shapes import Shape
+from infersweep.serving.tensors import Shape
 from infersweep_tvm.code import (
     Buffer,
     Code,

@@ -1,7 +1,7 @@
 """Alone, a kernel finds the caches unlike in the model. So the whole model has the last word."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -9,27 +9,45 @@ from typing import TypeVar
 
 from infersweep import stats
 from infersweep.isolation import isolated, report_progress
-from infersweep.shapes import Arrays
+from infersweep.serving.tensors import Arrays, feed_for
 from infersweep.timing import time_calls
 from infersweep_tvm.kernels.base import Schedule
+from infersweep_tvm.profiling import kernel_seconds
 from infersweep_tvm.session import TvmSession
 
 T = TypeVar("T")
 Schedules = Mapping[str, Schedule]
 FINALISTS = 3
-_ROUNDS, _ROUND_SECONDS = 20, 0.05
+_ROUNDS, _ROUND_SECONDS = 20, 0.02
 _CLEAR_GAIN = 0.99
 
 
 class Referee:
     def __init__(
-        self, untuned: Path, assemble: Callable[[Path, Schedules], None], feed: Arrays, threads: int
+        self,
+        untuned: Path,
+        assemble: Callable[[Path, Schedules], None],
+        samples: Sequence[Arrays],
+        threads: int,
     ) -> None:
-        self.untuned, self.assemble, self.feed, self.threads = untuned, assemble, feed, threads
+        """There is a sample for each gear."""
+        self.untuned, self.assemble, self.samples, self.threads = (
+            untuned,
+            assemble,
+            samples,
+            threads,
+        )
 
     def kernel_seconds(self, folders: Sequence[Path]) -> list[dict[str, float]]:
-        """Of each artifact, for one call."""
-        rounds = self._in_turns(folders, lambda session: session.profile(self.feed, _ROUND_SECONDS))
+        """Of each artifact, for one call of each gear."""
+
+        def profile(session: TvmSession) -> Counter[str]:
+            total: Counter[str] = Counter()
+            for sample in self.samples:
+                total.update(kernel_seconds(session, sample, _ROUND_SECONDS))
+            return total
+
+        rounds = self._in_turns(folders, profile)
         return [{name: median(r[name] for r in own) for name in own[0]} for own in rounds]
 
     def select(self, finalists: Mapping[str, Sequence[Schedule]], scratch: Path) -> Schedules:
@@ -54,7 +72,8 @@ class Referee:
 
     def speedup(self, tuned: Path) -> dict[str, float]:
         def time(session: TvmSession) -> list[float]:
-            return time_calls(partial(session.run, self.feed), _ROUND_SECONDS, at_least=3)
+            feeds = [feed_for(session.inputs, sample) for sample in self.samples]
+            return time_calls(lambda: list(map(session.run, feeds)), _ROUND_SECONDS, at_least=3)
 
         return stats.speedup(*self._in_turns([tuned, self.untuned], time))
 

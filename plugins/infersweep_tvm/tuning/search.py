@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.manifest import Tuning
+from infersweep_tvm.kernels.base import Schedule, distance
 from infersweep_tvm.tuning.records import Trial
 
-Schedule = dict[str, int]
 _TRIALS_FOR_A_FIT = 16
 _EXPLORATION = 0.1
 _WORST_COST = 2.0  # beyond it, how bad a schedule is teaches nothing about the good ones
@@ -84,9 +84,7 @@ class Search:
         if trials < _TRIALS_FOR_A_FIT or chance.random() < 3 * _EXPLORATION:
             tried = (index for index, cost in space.costs.items() if cost == space.best)
             best = next((space.schedules[index] for index in tried), space.default)
-            return min(
-                untried, key=lambda index: len(space.schedules[index].items() - best.items())
-            )
+            return min(untried, key=lambda index: distance(space.schedules[index], best))
         if trials >= self._fitted_on + _TRIALS_FOR_A_FIT:
             self._model, self._fitted_on = self._fit(), trials
         return untried[int(self._model.inplace_predict(self._features[name][untried]).argmin())]

@@ -8,17 +8,15 @@ from pathlib import Path
 from infersweep.cache import link_files
 from infersweep.errors import JobError, listing
 from infersweep.isolation import report_progress
-from infersweep.machine import Cpu
+from infersweep.machine import Cpu, locked
 from infersweep.manifest import Tuning
-from infersweep.shapes import Shapes
+from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts
 from infersweep.tasks.base import Task
-from infersweep_onnx import MODEL
 from infersweep_tvm.assembly import assemble
-from infersweep_tvm.graph import read_graph
+from infersweep_tvm.build import read_programs
 from infersweep_tvm.kernels.base import Schedule
-from infersweep_tvm.lowering import lower
-from infersweep_tvm.program import Launch
+from infersweep_tvm.program import Launch, tunable
 from infersweep_tvm.session import WEIGHTS
 from infersweep_tvm.target import Processor, processor_of, runnable_target
 from infersweep_tvm.tuning.bench import Bench
@@ -37,7 +35,6 @@ from infersweep_tvm.tuning.search import Search, Space
 def tune(
     out: Path,
     *,
-    model: Path,
     untuned: Path,
     machine: Machine,
     settings: Tuning,
@@ -45,23 +42,24 @@ def tune(
     cpu: Cpu,
     cores: Sequence[int],
     task: Task,
-    shapes: Shapes,
+    shapes: Sequence[Shapes],
     journal: Path,
     shown_at: Path,
+    **gears: Path,
 ) -> Facts:
     """`journal` holds the trials of every search that differs from this one only in length."""
     os.sched_setaffinity(0, cores)
     target = runnable_target(machine.mcpu, cpu)
     processor = processor_of(target, machine.threads)
-    program = lower(read_graph(model / MODEL))
+    programs = read_programs(gears.values())
     referee = Referee(
         untuned,
-        lambda folder, schedules: assemble(folder, program, schedules, target, processor),
-        {name: task.samples(shapes)[0][name].astype(t.dtype) for name, t in program.inputs.items()},
+        lambda folder, schedules: assemble(folder, programs, schedules, target, processor),
+        [task.samples(gear)[0] for gear in shapes],
         machine.threads,
     )
     (profile,) = referee.kernel_seconds([untuned])
-    launches = program.tunable(processor)
+    launches = tunable(programs, processor)
     spaces = {name: _space(launch, processor, profile[name]) for name, launch in launches.items()}
     usable = [t for t in given if t.kernel in spaces and t.schedule in spaces[t.kernel].schedules]
     search = Search(spaces, settings)
@@ -73,12 +71,13 @@ def tune(
     write_trials(shown_at / RECORDS, given)
     whole, ours = sum(profile.values()), list[Trial]()
     curve = [(0, (whole - search.seconds_saved) * 1e3)]
-    for trial in islice(_trials(journal, search, bench, launches, machine), settings.trials):
-        append_trial(shown_at / RECORDS, trial)
-        search.learn(trial)
-        ours.append(trial)
-        report_progress("tuning", len(ours), settings.trials)
-        curve.append((len(ours), (whole - search.seconds_saved) * 1e3))
+    with locked(journal.parent):  # against pruning
+        for trial in islice(_trials(journal, search, bench, launches, machine), settings.trials):
+            append_trial(shown_at / RECORDS, trial)
+            search.learn(trial)
+            ours.append(trial)
+            report_progress("tuning", len(ours), settings.trials)
+            curve.append((len(ours), (whole - search.seconds_saved) * 1e3))
     write_trials(out / RECORDS, [*given, *ours])
 
     chosen = referee.select(_finalists([*usable, *ours], machine), out)
@@ -150,7 +149,7 @@ def _notes(
     if others := {str(trial.machine) for trial in given if trial.machine != machine}:
         yield (
             "tuning.records holds trials from another CPU or thread count: "
-            f"{listing(sorted(others))}. Only what proved faster here is used; tune here to gain more."
+            f"{listing(sorted(others))}. Only what proved faster here is used."
         )
     if len(usable) < len(given):
         yield (

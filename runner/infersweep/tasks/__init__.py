@@ -1,21 +1,25 @@
-"""Tasks turn examples into arrays, arrays into predictions, and predictions into metrics."""
+"""A task says what a model takes, reads examples for it, and grades its predictions."""
 
+from infersweep.manifest import Dataset, Model
 from infersweep.source import Source
 from infersweep.tasks.base import Task
+from infersweep.tasks.embeddings import Embeddings
 from infersweep.tasks.image_classification import ImageClassification
 from infersweep.tasks.question_answering import QuestionAnswering
 from infersweep.tasks.tensors import Tensors
-from infersweep.tasks.text import TextTask
 from infersweep.tasks.text_classification import TextClassification
+from infersweep.tasks.token_classification import TokenClassification
 
 _TASKS: dict[str, type[Task]] = {
     "text-classification": TextClassification,
+    "token-classification": TokenClassification,
     "question-answering": QuestionAnswering,
     "image-classification": ImageClassification,
-    "feature-extraction": TextTask,
-    "tensors": Tensors,
+    "feature-extraction": Embeddings,
 }
 
 
-def task_for(source: Source) -> Task:
-    return _TASKS[source.task](source)
+def task_for(source: Source, model: Model, dataset: Dataset | None = None) -> Task:
+    if source.task in _TASKS:
+        return _TASKS[source.task](source, model)
+    return Tensors(source, model, dataset)

@@ -1,90 +1,132 @@
 """What every task provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
-from infersweep.backend import Session
+from infersweep import shapes as shaping
+from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError
-from infersweep.isolation import hiding
-from infersweep.manifest import Dataset
-from infersweep.shapes import Arrays, Shape, Shapes, format_shape
-from infersweep.source import Source
+from infersweep.manifest import Dataset, Model
+from infersweep.serving.pipeline import ANY_SIZE, Pipeline, Prediction, Setup
+from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec
+from infersweep.source import Source, descriptions
+from infersweep.workers import Imported
 
 
 @dataclass(frozen=True)
 class Examples:
     inputs: Sequence[Any]
-    labels: Sequence[Any] | None
-    digest: str
+    labels: Sequence[Any] | None = None
+    contents: Sequence[Any] | None = None
+    """What tells one example from another, if that is not the input: the hash of its file."""
     chance: float = 0
     """The main metric of a random guess."""
+    notes: tuple[str, ...] = ()
 
+    @property
+    def keys(self) -> Sequence[Any]:
+        return self.contents or self.inputs
 
-@dataclass(frozen=True)
-class Prediction:
-    answer: Any
-    details: dict[str, Any] = field(default_factory=dict)
-    length: int | None = None
-    """The example's tokens, before any were cut."""
-    truncated: bool = False
+    @cached_property
+    def digest(self) -> str:
+        return digest([self.keys, self.labels])
+
+    def without(self, other: Self) -> Self:
+        def content(key: Any) -> Any:  # a question also carries a setting
+            return tuple(x for x in key if isinstance(x, str)) if isinstance(key, tuple) else key
+
+        taken = set(map(content, other.keys))
+        pairs = zip(self.inputs, self.keys, strict=True)
+        kept = [(one, key) for one, key in pairs if content(key) not in taken]
+        return replace(
+            self, inputs=[a for a, _ in kept], contents=[b for _, b in kept], labels=None
+        )
 
 
 @dataclass(frozen=True)
 class Grades:
     metrics: dict[str, float]
     scores: list[float]
-    """The main metric of each example."""
+    """Each example's part in the main metric, which is their mean."""
 
 
 class Task(ABC):
-    """Made in the parent, which must stay light, and sent to workers, where it may import more."""
+    """Made in the parent, which must stay light. Its pipeline runs in the workers."""
 
+    pipeline: str
+    """`module:Class` in infersweep.serving."""
     main_metric: ClassVar[str]
+    libraries: tuple[str, ...] = ()
+    """What its pipeline needs besides NumPy."""
+    usual_shape: Shape = ()
+    """For the dynamic axes that input_shape leaves out."""
+    pads_rows = False
+    only_arrays = ""
+    """Why it cannot take texts or images, if it cannot."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, model: Model) -> None:
+        self.source, self.model = source, model
+        self.inputs: dict[str, TensorSpec] = dict(source.header.inputs) if source.header else {}
+        self.names: dict[str, str] = {}
+        """The model's name for each array that the pipeline makes."""
+
+    @cached_property
+    def digest(self) -> str:
+        preprocessor = digest_files(descriptions(self.source.described_in, self.source.trusted))
+        return digest([self.source, self.pipeline, self.options(), preprocessor])
+
+    def options(self) -> dict[str, Any]:
+        """For its pipeline."""
+        return {"trusted": self.source.trusted}
+
+    def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
+        """The shape of every input, or an InputError if the model cannot take those requested."""
+        return shaping.gears(self.inputs, requested, self.usual_shape, dynamic_dims)
+
+    def setup(self, shapes: Shapes, gears: Sequence[Shapes], batch: int | None = None) -> Setup:
+        """`gears` are the shapes of a fixed artifact. Without any, the source's own axes count."""
+        name, spec = next(iter(self.inputs.items()))
+        declared = tuple(spec.fixed(axis) or ANY_SIZE for axis in range(len(shapes[name])))
+        served = [gear[name] for gear in gears] or [declared]
+        limit = list(shapes[name])
+        if batch and limit:
+            limit[0] = max(gear[0] for gear in served) or batch
+        return Setup(limit, served, self.names, self.options())
 
     @property
-    def digest(self) -> str:
-        return self.source.digest
+    def imported_pipeline(self) -> Imported:
+        # Transformers would import torch, which triples the time and clashes with TVM.
+        return Imported(f"infersweep.serving.{self.pipeline}", without="torch")
 
-    @abstractmethod
-    def shapes(self, requested: Shapes) -> Shapes:
-        """The shape of every input, or an InputError if the model cannot take those requested."""
+    def open(self, pipeline: type[Pipeline], setup: Setup) -> Pipeline:
+        return pipeline(self.source.described_in or self.source.path, setup)
+
+    def checkpoint_inputs(self) -> dict[str, TensorSpec]:
+        return self.inputs
+
+    def checkpoint_outputs(self) -> dict[str, TensorSpec]:
+        raise NotImplementedError
+
+    def require_pipeline(self) -> None:
+        if self.only_arrays:
+            raise InputError(self.only_arrays)
 
     @abstractmethod
     def samples(self, shapes: Shapes) -> list[Arrays]:
         """Valid, seeded inputs. All are checked against the source; the first is timed."""
 
-    def read(self, dataset: Dataset) -> Examples:
-        raise InputError(
-            "dataset.path needs a checkpoint that classifies texts or images, or answers "
-            "questions. Leave it out to time this model and check its outputs."
-        )
+    @abstractmethod
+    def raw_sample(self, shapes: Shapes) -> Any:
+        """An example that fills the shape, to time the pipeline on when there are no real ones."""
 
-    def predict(self, examples: Examples, session: Session, shapes: Shapes) -> Iterator[Prediction]:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, dataset: Dataset) -> Examples: ...
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[Any]) -> Grades:
         raise NotImplementedError
 
-    def load_preprocessor(self, loader: str) -> Any:
-        with hiding("torch"):  # it would triple the import time, and it clashes with TVM
-            import transformers
-        return getattr(transformers, loader).from_pretrained(
-            self.source.path, trust_remote_code=self.source.trusted
-        )
-
-
-def one_shape(requested: Shapes, example: Shape, layout: str) -> Shape:
-    """For a checkpoint, whose inputs all have the same shape."""
-    shapes = set(requested.values()) or {example}
-    if len(shapes) > 1 or any(len(shape) != len(example) for shape in shapes):
-        given = " and ".join(map(format_shape, sorted(shapes)))
-        raise InputError(
-            f"This model cannot take input_shape {given}. It takes one shape, {layout}, such as "
-            f"input_shape={format_shape(example)}."
-        )
-    return shapes.pop()
+    def agreement(self, answer: Any, baseline: Any) -> float:
+        return float(answer == baseline)

@@ -1,49 +1,88 @@
-"""What the classifiers share: matching labels, choosing a class, and counting right answers."""
+"""What the classifiers share: naming classes, matching labels, and counting right answers."""
 
 import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from scipy.special import softmax
-
-from infersweep.digests import digest
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
-from infersweep.tasks.base import Examples, Grades, Prediction, Task
-from infersweep.tasks.tables import Row
+from infersweep.serving.pipeline import Prediction
+from infersweep.serving.tensors import TensorSpec
+from infersweep.tasks.base import Examples, Grades, Task
+from infersweep.tasks.formats import NamedNumber, read_text
+from infersweep.tasks.tables import Row, text_of
 
 
-class Classifier(Task):
+class Labelled(Task):
+    class_axis = 1
+
     @cached_property
     def class_names(self) -> list[str]:
+        given, own = self.model.labels, self.source.config.get("id2label") or {}
+        if isinstance(given, str):
+            given = tuple(
+                filter(None, map(str.strip, read_text(Path(given).expanduser()).splitlines()))
+            )
         # save_pretrained() leaves out the default of two unnamed classes.
-        names = self.source.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-        return [str(names[key]) for key in sorted(names, key=int)]
+        count = len(own) or (2 if self.source.kind == "checkpoint" else None)
+        if self.source.header:
+            output = next(iter(self.source.header.outputs.values()))
+            count = output.fixed(self.class_axis) or count
+        if given and count not in (None, len(given)):
+            raise InputError(f"model.labels names {len(given)} classes, and the model has {count}.")
+        if not (given or count):
+            raise InputError("The file does not say how many classes it has. Give model.labels.")
+        names = given or [own[key] for key in sorted(own, key=int) if len(own) == count]
+        return [str(name) for name in names] or [f"LABEL_{n}" for n in range(count or 0)]
 
-    def examples(
-        self, inputs: Sequence[Any], content: str, rows: Sequence[Row], dataset: Dataset
-    ) -> Examples:
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"classes": self.class_names}
+
+    def label_text(self, label: object, place: str) -> str:
+        """A data set's name for its class, unless the model has no names to match it with."""
+        is_unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in self.class_names)
+        if isinstance(label, NamedNumber):
+            return str(label.number) if is_unnamed else label.name
+        return text_of(label, place)
+
+
+class Classifier(Labelled):
+    def options(self) -> dict[str, Any]:
+        activation = "softmax" if self._chooses_one else "sigmoid"
+        is_regression = self.source.config.get("problem_type") == "regression"
+        if is_regression or (self.source.header and self.source.header.gives_probabilities):
+            activation = "none"
+        return super().options() | {"activation": activation}
+
+    def checkpoint_outputs(self) -> dict[str, TensorSpec]:
+        return {"logits": TensorSpec("float32", ("batch", len(self.class_names)))}
+
+    @property
+    def _chooses_one(self) -> bool:
         problem = self.source.config.get("problem_type") or "single_label_classification"
-        if len(self.class_names) < 2 or problem != "single_label_classification":
+        return len(self.class_names) > 1 and problem == "single_label_classification"
+
+    def labelled(self, examples: Examples, rows: Sequence[Row], dataset: Dataset) -> Examples:
+        if not self._chooses_one:
             raise InputError(
                 "This model does not choose one class of several (it is a regression or "
                 "multi-label model), so it cannot be scored. Leave out dataset.path to time it."
             )
         if rows[0].label is None:
-            return Examples(inputs, None, content)
-        labels = self._match(rows, dataset)
-        return Examples(inputs, labels, digest([content, labels]), 1 / len(self.class_names))
-
-    def choose(self, logits: NDArray[Any]) -> tuple[int, dict[str, Any]]:
-        top = np.argsort(-logits, kind="stable")[:5]
-        probabilities = softmax(logits)[top].tolist()
-        return int(top[0]), {"top": top.tolist(), "probabilities": probabilities}
+            return examples
+        labels, notes = self._match(rows, dataset), []
+        if len(set(labels)) == 1 and dataset.limit:
+            notes.append(
+                f"The {len(labels)} scored examples hold only one class, "
+                f"{self.class_names[labels[0]]}. Add dataset.seed=0 to sample from the whole file."
+            )
+        chance = 1 / len(self.class_names)
+        return Examples(examples.inputs, labels, examples.contents, chance, tuple(notes))
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> Grades:
         right = [float(p.answer == label) for p, label in zip(predictions, labels, strict=True)]
@@ -57,28 +96,29 @@ class Classifier(Task):
         """By the model's name for the class, else by a synonym in that name, else by number."""
         by_name, by_synonym = defaultdict(set), defaultdict(set)
         for index, name in enumerate(self.class_names):
-            by_name[_plain(name)].add(index)
-            for synonym in name.split(","):
-                by_synonym[_plain(synonym)].add(index)
+            by_name[plain(name)].add(index)
+            for synonym in re.split(r",|(?<=\d{4})\s", name):  # an id may come before the names
+                by_synonym[plain(synonym)].add(index)
         by_number = {str(index): {index} for index in range(len(self.class_names))}
-        renamed = {_plain(old): _plain(new) for old, new in (dataset.labels or {}).items()}
-        wanted = [renamed.get(label := _plain(row.label or ""), label) for row in rows]
+        renamed = {plain(old): plain(new) for old, new in (dataset.labels or {}).items()}
+        written = [self.label_text(row.label, row.place) for row in rows]
+        wanted = [renamed.get(label, label) for label in map(plain, written)]
         # Classes named 1 to 5 and numbered 0 to 4: one reading must serve the whole file.
         if set(wanted) <= by_number.keys() and not set(wanted) <= by_name.keys():
             return [int(label) for label in wanted]
         classes = by_synonym | by_name
         if not any(name.isdigit() for name in by_name):
             classes |= by_number
-        for row, label in zip(rows, wanted, strict=True):
+        for row, text, label in zip(rows, written, wanted, strict=True):
             if len(found := classes.get(label, ())) != 1:
                 raise InputError(
-                    f"{row.place}: the label {row.label!r} names {'several' if found else 'none'} "
+                    f"{row.place}: the label {text!r} names {'several' if found else 'none'} "
                     f"of the model's classes ({listing(self.class_names, 8)}). Map it to a name or "
-                    f"number, as in 'dataset.labels={{{row.label or 'OLD'}: 0}}'."
+                    f"number, as in 'dataset.labels={{{text or 'OLD'}: 0}}'."
                 )
         return [min(classes[label]) for label in wanted]
 
 
-def _plain(label: str) -> str:
+def plain(label: str) -> str:
     """Spreadsheets turn 1 into 1.0, and folder names turn spaces into underscores."""
     return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", label.strip()).replace("_", " ").casefold()

@@ -1,120 +1,132 @@
 """Classifies images: a table of paths, or a folder for each class."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from infersweep.backend import Session
-from infersweep.digests import digest_files
 from infersweep.errors import InputError
-from infersweep.manifest import Dataset
-from infersweep.shapes import Arrays, Shapes
-from infersweep.tasks.base import Examples, Prediction, one_shape
+from infersweep.manifest import Dataset, Model
+from infersweep.serving.images import open_image
+from infersweep.serving.pipeline import Prediction
+from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
+from infersweep.source import Source
+from infersweep.tasks.base import Examples
 from infersweep.tasks.classification import Classifier
-from infersweep.tasks.feeding import run_rows
-from infersweep.tasks.tables import Row, read_table
+from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 
-_USUAL_COLUMNS = [
-    [name] for name in ("image", "image_path", "path", "file", "file_name", "filename")
-]
+_NAMES = ("image", "img", "image_path", "path", "file", "file_name", "filename")
+_COLUMNS = Columns([[name] for name in _NAMES])
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".avif")
+_NO_PROCESSOR = (
+    "has no image processor. Say how it wants its pixels, as in model.image.crop=0.875 "
+    "'model.image.mean=[0.485,0.456,0.406]' 'model.image.std=[0.229,0.224,0.225]'."
+)
 
 
 class ImageClassification(Classifier):
     main_metric = "top1"
 
-    def shapes(self, requested: Shapes) -> Shapes:
-        channels = self.source.config.get("num_channels", 3)
-        example = (1, channels, *self._processor_size)
-        shape = one_shape(requested, example, "batch x channels x height x width")
-        if shape[1] != channels:
-            raise InputError(f"This model takes {channels} channels, not input_shape's {shape[1]}.")
-        return {"pixel_values": shape}
+    def __init__(self, source: Source, model: Model) -> None:
+        super().__init__(source, model)
+        image, file = model.image, (source.described_in or source.path) / "preprocessor_config.json"
+        self.pipeline, self.libraries = "images:ImageClassifier", ("pillow",)
+        if file.exists() and not image.given:
+            self.pipeline = "image_processor:ProcessedImageClassifier"
+            self.libraries = ("pillow", "transformers")
+        elif not (image.mean and image.std):
+            self.only_arrays = f"{source.path} {_NO_PROCESSOR}"
+        self.size = (image.size * 2)[:2] if image.size else _size(file, source.config)
+        if source.kind == "checkpoint":
+            dims = ("batch", source.config.get("num_channels", 3), "height", "width")
+            self.inputs = {"pixel_values": TensorSpec("float32", dims)}
+        (name, self.spec), *others = self.inputs.items()
+        if others or len(self.spec.dims or "NCHW") != 4:
+            raise InputError("An image classifier has one input, with four axes. This has not.")
+        self.names = {"pixel_values": name}
+        self.channels_last = self.spec.fixed(3) in (1, 3) and self.spec.fixed(1) not in (1, 3)
+        channels = self.spec.fixed(3 if self.channels_last else 1) or image.channels or 3
+        lengths = {len(values) for values in (image.mean, image.std) if values}
+        if lengths - {1, channels} or image.channels not in (None, channels):
+            raise InputError(f"The model takes {channels} channel(s); model.image does not fit it.")
+        size = self.size
+        self.usual_shape = (1, *size, channels) if self.channels_last else (1, channels, *size)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {
+            "size": self.size,
+            "image": self.model.image.model_dump(),
+            "channels_last": self.channels_last,
+            "whole_numbers": "int" in self.spec.dtype,
+        }
 
     def samples(self, shapes: Shapes) -> list[Arrays]:
-        return [{"pixel_values": np.random.default_rng(0).standard_normal(shapes["pixel_values"])}]
+        ((name, shape),), random = shapes.items(), np.random.default_rng(0)
+        if "int" in self.spec.dtype:
+            return [{name: random.integers(0, 128, shape)}]
+        return [{name: random.standard_normal(shape, np.float32)}]
+
+    def raw_sample(self, shapes: Shapes) -> Any:
+        return Image.fromarray(np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8))
 
     def read(self, dataset: Dataset) -> Examples:
-        assert dataset.path is not None
-        if not self._processor_file.exists():
-            raise InputError(
-                f"{self.source.path} has no image processor to read the data with. Save it there "
-                "with processor.save_pretrained()."
-            )
-        if dataset.path.is_dir():
-            rows = _read_folders(dataset.path)[: dataset.limit]
+        self.require_pipeline()
+        path = Path(dataset.path or "")
+        if path.is_dir():
+            rows = selected(_read_folders(path, dataset.label_column != "none"), dataset)
         else:
-            rows = read_table(dataset, _USUAL_COLUMNS)
-        paths = [_checked(dataset.path.parent, row) for row in rows]
-        return self.examples(paths, digest_files(paths), rows, dataset)
-
-    def predict(self, examples: Examples, session: Session, shapes: Shapes) -> Iterator[Prediction]:
-        processor = self.load_preprocessor("AutoImageProcessor")
-        _, channels, height, width = shapes["pixel_values"]
-
-        def row(path: Path) -> Arrays:
-            with Image.open(path) as file:
-                image = ImageOps.exif_transpose(file).convert("L" if channels == 1 else "RGB")
-            options: dict[str, Any] = {"input_data_format": "channels_last"}
-            if (height, width) != self._processor_size:  # score the size that is timed
-                image = ImageOps.fit(image, (width, height))
-                options |= {"do_resize": False, "do_center_crop": False}
-            return {
-                "pixel_values": processor(np.atleast_3d(np.array(image)), **options)[
-                    "pixel_values"
-                ][0]
-            }
-
-        for output in run_rows(session, map(row, examples.inputs)):
-            yield Prediction(*self.choose(output["logits"]))
+            rows = read_table(dataset, _COLUMNS)
+        images, contents = zip(*(_checked(path.parent, row) for row in rows), strict=True)
+        return self.labelled(Examples(images, contents=contents), rows, dataset)
 
     def metrics(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> dict[str, float]:
         pairs = zip(predictions, labels, strict=True)
         return {"top5": fmean(label in prediction.details["top"] for prediction, label in pairs)}
 
-    @property
-    def _processor_file(self) -> Path:
-        return self.source.path / "preprocessor_config.json"
 
-    @cached_property
-    def _processor_size(self) -> tuple[int, int]:
-        file = self._processor_file
-        settings = json.loads(file.read_bytes()) if file.exists() else {}
-        crop = settings.get("do_center_crop", True) and settings.get("crop_size")
-        size = crop or settings.get("size") or self.source.config.get("image_size", 224)
-        if isinstance(size, dict):
-            edge = size.get("shortest_edge", 224)
-            size = [size.get("height", edge), size.get("width", edge)]
-        return (size, size) if isinstance(size, int) else (size[0], size[1])
+def _size(file: Path, config: dict[str, Any]) -> tuple[int, ...]:
+    settings = json.loads(file.read_bytes()) if file.exists() else {}
+    crop = settings.get("do_center_crop", True) and settings.get("crop_size")
+    size = crop or settings.get("size") or config.get("image_size", 224)
+    if isinstance(size, dict):
+        edge = size.get("shortest_edge", 224)
+        size = [size.get("height", edge), size.get("width", edge)]
+    return (size, size) if isinstance(size, int) else tuple(size)
 
 
-def _read_folders(root: Path) -> list[Row]:
+def _read_folders(root: Path, with_labels: bool) -> list[Row]:
     """Takes the classes in turn, so that dataset.limit keeps them all."""
     by_class: dict[str | None, list[Row]] = {}
     for path in sorted(root.rglob("*")):
         parts = path.relative_to(root).parts
         if path.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in parts):
             label = parts[0] if len(parts) > 1 else None
-            by_class.setdefault(label, []).append(Row(str(path.parent), (str(path),), label))
-    if not by_class:
-        raise InputError(f"dataset.path: {root} holds no images.")
-    if None in by_class and len(by_class) > 1:
-        stray = by_class[None][0].inputs[0]
+            row = Row(str(path), (str(path),), label if with_labels else None)
+            by_class.setdefault(label, []).append(row)
+    if with_labels and None in by_class and len(by_class) > 1:
+        stray = by_class[None][0].place
         raise InputError(f"{stray} lies outside the class folders. Move it into one, or away.")
     return [row for row in chain(*zip_longest(*by_class.values())) if row]
 
 
-def _checked(folder: Path, row: Row) -> Path:
-    path = folder / row.inputs[0].strip().replace("\\", "/")
+def _checked(folder: Path, row: Row) -> tuple[Path | bytes, str]:
+    """The image's path or bytes, and their hash."""
+    (cell,) = row.inputs
+    if isinstance(cell, dict):  # as the Hub stores images
+        cell = cell.get("bytes") or cell.get("path")
+    if not isinstance(cell, bytes):
+        cell = folder / text_of(cell, row.place).strip().replace("\\", "/")
     try:
-        Image.open(path).close()
-    except (OSError, Image.DecompressionBombError) as error:
+        content = cell if isinstance(cell, bytes) else cell.read_bytes()
+        with open_image(content) as image:
+            image.draft(None, (1, 1))  # quick, and still finds a file that is cut short
+            image.load()
+    except (OSError, ValueError) as error:
         raise InputError(f"{row.place}: cannot read the image: {error}") from None
-    return path
+    return cell, hashlib.sha256(content).hexdigest()

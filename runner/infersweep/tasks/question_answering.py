@@ -1,78 +1,53 @@
-"""Extractive question answering, on files in the format of SQuAD 1.1 and 2.0."""
+"""Extractive question answering, on SQuAD 1.1 and 2.0 and on tables with their columns."""
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby, tee
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from infersweep.backend import Session
-from infersweep.digests import digest
-from infersweep.errors import InputError, UnsupportedError
+from infersweep.errors import InputError
 from infersweep.manifest import Dataset
-from infersweep.shapes import Arrays, Shapes
-from infersweep.tasks.base import Examples, Grades, Prediction
-from infersweep.tasks.tables import read_text
+from infersweep.serving.pipeline import Prediction
+from infersweep.serving.tensors import Shapes, TensorSpec
+from infersweep.tasks.base import Examples, Grades
+from infersweep.tasks.formats import read_json
+from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
-# In tokens, as in Transformers' question-answering example.
-MAX_QUESTION, MAX_ANSWER, WINDOW_OVERLAP = 64, 30, 128
-
-
-@dataclass(frozen=True)
-class Question:
-    text: str
-    context: str
-    may_abstain: bool
-
-
-@dataclass(frozen=True)
-class _Window:
-    example: int
-    tokens: dict[str, list[int]]
-    context_offsets: dict[int, tuple[int, int]]
-    question_cut: bool
+_COLUMNS = Columns([["question", "context"]], labels=("answers", "answer"))
 
 
 class QuestionAnswering(TextTask):
+    pipeline = "answers:Answerer"
     main_metric = "f1"
     default_length = 384
 
-    def read(self, dataset: Dataset) -> Examples:
-        assert dataset.path is not None
-        self.require_tokenizer()
-        try:
-            squad = json.loads(read_text(dataset.path))
-            rows = [
-                (_text(qa["question"]), _text(paragraph["context"]), _answers(qa))
-                for article in squad["data"]
-                for paragraph in article["paragraphs"]
-                for qa in paragraph["qas"]
-            ]
-        except (ValueError, KeyError, TypeError) as error:
-            cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
-            raise InputError(
-                f"{dataset.path} is not in SQuAD's JSON format ({cause}). It needs "
-                '{"data": [{"paragraphs": [{"context": ..., "qas": [{"question": ..., '
-                '"answers": [{"text": ...}]}]}]}]}.'
-            ) from None
-        if not rows:
-            raise InputError(f"{dataset.path} holds no questions.")
-        may_abstain = "2" in str(squad.get("version")) or any(not row[2] for row in rows)
-        rows = rows[: dataset.limit]
-        questions = [Question(text.strip(), context, may_abstain) for text, context, _ in rows]
-        labels = [answers or [""] for *_, answers in rows]
-        return Examples(questions, labels, digest([questions, labels]))
+    def checkpoint_outputs(self) -> dict[str, TensorSpec]:
+        return dict.fromkeys(
+            ["start_logits", "end_logits"], TensorSpec("float32", ("batch", "length"))
+        )
 
-    def predict(self, examples: Examples, session: Session, shapes: Shapes) -> Iterator[Prediction]:
-        to_run, to_read = tee(self._windows(examples.inputs, shapes["input_ids"][1]))
-        outputs = self.run_tokens(session, (window.tokens for window in to_run))
-        pairs = zip(to_read, outputs, strict=True)
-        for index, group in groupby(pairs, lambda pair: pair[0].example):
-            yield _answer(examples.inputs[index], list(group))
+    def raw_sample(self, shapes: Shapes) -> Any:
+        return "the", self.filler(shapes, reserved=5), False
+
+    def read(self, dataset: Dataset) -> Examples:
+        self.require_pipeline()
+        path = Path(dataset.path or "")
+        content = read_json(path) if path.suffix.lower() == ".json" else None
+        if isinstance(content, dict) and "'paragraphs'" in str(content.get("data")):
+            rows, version = _squad(path, content), str(content.get("version"))
+        else:
+            rows, version = read_table(dataset.replace(limit=None), _COLUMNS), ""
+        if dataset.label_column == "none" or all(row.label is None for row in rows):
+            rows = [replace(row, label=None) for row in rows]
+        else:
+            rows = [replace(row, label=_answers(row.label, row.place)) for row in rows]
+        may_abstain = "2" in version or any(row.label == [] for row in rows)
+        rows = selected(rows, dataset)
+        texts = [(question.strip(), context) for question, context in (row.texts for row in rows)]
+        labels = None if rows[0].label is None else [row.label or [""] for row in rows]
+        return Examples([(*pair, may_abstain) for pair in texts], labels)
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[list[str]]) -> Grades:
         from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
@@ -84,56 +59,32 @@ class QuestionAnswering(TextTask):
         )
         return Grades({"f1": fmean(f1), "exact_match": fmean(exact)}, f1)
 
-    def _windows(self, questions: Sequence[Question], length: int) -> Iterator[_Window]:
-        room = length - self.tokenizer.num_special_tokens_to_add(pair=True)
-        if room < 4:
-            raise UnsupportedError(f"{length} tokens cannot hold a question and its context.")
-        for index, question in enumerate(questions):
-            text = question.text
-            while (used := len(self.tokenizer.tokenize(text))) > min(MAX_QUESTION, room // 2):
-                text = text[: len(text) * 9 // 10]
-            windows = self.tokenize(
-                text,
-                question.context,
-                truncation="only_second",
-                max_length=length,
-                stride=min(WINDOW_OVERLAP, (room - used) // 2),
-                return_overflowing_tokens=True,
-                return_offsets_mapping=True,
+
+def _squad(path: Path, content: dict[str, Any]) -> list[Row]:
+    try:
+        return [
+            Row(
+                f"{path}, question {qa.get('id', qa['question'])}",
+                (qa["question"], paragraph["context"]),
+                [] if qa.get("is_impossible") is True else qa.get("answers"),
             )
-            for number, offsets in enumerate(windows["offset_mapping"]):
-                parts = enumerate(windows.sequence_ids(number))
-                context = {token: offsets[token] for token, part in parts if part == 1}
-                tokens = {name: values[number] for name, values in windows.items()}
-                yield _Window(index, tokens, context, text != question.text)
+            for article in content["data"]
+            for paragraph in article["paragraphs"]
+            for qa in paragraph["qas"]
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{path} is not in SQuAD's JSON format ({cause}). It needs "
+            '{"data": [{"paragraphs": [{"context": ..., "qas": [{"question": ..., '
+            '"answers": [{"text": ...}]}]}]}]}.'
+        ) from None
 
 
-def _answer(question: Question, windows: Sequence[tuple[_Window, Arrays]]) -> Prediction:
-    """The best span of all windows, or none if every window prefers its first token."""
-    best, text, abstention = -np.inf, "", np.inf
-    for window, output in windows:
-        starts, ends = output["start_logits"], output["end_logits"]
-        abstention = min(abstention, starts[0] + ends[0])
-        if tokens := list(window.context_offsets):
-            spans = starts[tokens, None] + ends[None, tokens]
-            allowed = np.tril(np.triu(np.ones(spans.shape, bool)), MAX_ANSWER - 1)
-            first, last = divmod(int(np.where(allowed, spans, -np.inf).argmax()), len(tokens))
-            if spans[first, last] > best:
-                best, offsets = spans[first, last], window.context_offsets
-                text = question.context[offsets[tokens[first]][0] : offsets[tokens[last]][1]]
-    return Prediction(
-        "" if question.may_abstain and abstention > best else text,
-        length=max(len(window.tokens["input_ids"]) for window, _ in windows),
-        truncated=windows[0][0].question_cut,
-    )
-
-
-def _answers(qa: dict[str, Any]) -> list[str]:
-    answers = [_text(answer["text"]) for answer in qa["answers"]]
-    return [] if qa.get("is_impossible") is True else answers
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str | int | float):
-        raise TypeError(f"{value!r} is not a text")
-    return str(value)
+def _answers(value: Any, place: str) -> list[str]:
+    """SQuAD has a list of answers, the Hub a list of texts, and a spreadsheet one text."""
+    if isinstance(value, dict):
+        return _answers(value.get("text"), place)
+    if isinstance(value, list):
+        return [text for part in value for text in _answers(part, place)]
+    return [text] if (text := text_of(value, place)).strip() else []

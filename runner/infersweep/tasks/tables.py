@@ -1,166 +1,130 @@
-"""Reads the input and label columns of a CSV, TSV or JSON Lines file."""
+"""Finds the input and label columns of a table, and picks its rows."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Iterator, Sequence
+import heapq
+import random
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
+from infersweep.tasks.formats import plain_name, read_records
 
-Columns = Sequence[Sequence[str]]
-"""The usual names of a task's input columns, each choice a group, the best first."""
-Records = Iterator[tuple[int, dict[str, Any]]]
+T = TypeVar("T")
+LONGEST_TEXT = 1_000_000
+_ID_COLUMNS = ("", "id", "idx", "index", "unnamed:_0", "__index_level_0__")
 
-_LABEL_COLUMNS = ("label", "labels", "gold_label", "target", "class", "category", "sentiment")
-_ID_COLUMNS = ("", "id", "idx", "index")
-_HEADER_SEARCH_LINES = 20
+
+@dataclass(frozen=True)
+class Columns:
+    """The usual names of a task's columns, the best first."""
+
+    inputs: Sequence[Sequence[str]]
+    """Each choice is a group: a pair of texts has two."""
+    labels: Sequence[str] = (
+        "label",
+        "labels",
+        "gold_label",
+        "target",
+        "class",
+        "category",
+        "sentiment",
+    )
+    without_header: Sequence[str] = ()
+    """How to read a file whose first line ends in a number."""
+
+    def inputs_among(self, names: Iterable[str]) -> Sequence[str] | None:
+        return next((group for group in self.inputs if set(group) <= set(names)), None)
+
+    def fit(self, names: Sequence[str]) -> int:
+        """How much these cells look like the header."""
+        known = {*self.labels, *(name for group in self.inputs for name in group)}
+        return len(known & set(names)) if self.inputs_among(names) else 0
+
+
+TEXT_COLUMNS = Columns(
+    [
+        ("sentence1", "sentence2"),
+        ("premise", "hypothesis"),
+        ("question1", "question2"),
+        ("question", "sentence"),
+        ("text", "text_pair"),
+        ("text1", "text2"),
+        ("text_a", "text_b"),
+        *((name,) for name in ("text", "sentence", "review", "content", "comment", "tweet")),
+    ]
+)
 
 
 @dataclass(frozen=True)
 class Row:
     place: str
-    inputs: tuple[str, ...]
-    label: str | None
+    inputs: tuple[Any, ...]
+    label: Any
+    """None if the data has no labels."""
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(text_of(value, self.place) for value in self.inputs)
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"dataset.path: cannot read {path}: {error.strerror}.") from None
+def text_of(value: object, place: str) -> str:
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{place}: expected a text or a number, and found {value!r:.40}.")
+    if len(text := str(value)) > LONGEST_TEXT:
+        raise InputError(f"{place}: a text has over {LONGEST_TEXT:,} characters, the limit.")
+    return text
 
 
-def read_table(dataset: Dataset, usual: Columns) -> list[Row]:
-    path = dataset.path
-    assert path is not None
-    if dataset.input_columns:
-        if len(dataset.input_columns) > max(map(len, usual)):
-            raise InputError("dataset.input_columns names more columns than this task reads.")
-        usual = [[_plain(name) for name in dataset.input_columns]]
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        records = _json_lines(path)
-    elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        records = _delimited(path, usual)
+def selected(rows: Iterable[T], dataset: Dataset) -> list[T]:
+    """The first `limit`, or with a seed a sample, in the file's order."""
+    if dataset.seed is None or not dataset.limit:
+        chosen = list(islice(rows, dataset.limit))
     else:
-        raise InputError(f"dataset.path: {path} is not a .csv, .tsv or .jsonl file.")
-    wanted = list(islice(records, dataset.limit))
-    if not wanted:
-        raise InputError(f"{path} holds no examples.")
-    names = list(dict.fromkeys(name for _, record in wanted for name in record))
-    inputs = _input_columns(names, usual) or _no_inputs(path, names, usual)
-    label = _label_column(path, [name for name in names if name not in inputs], dataset)
+        chance = random.Random(dataset.seed)
+        sample = heapq.nsmallest(dataset.limit, enumerate(rows), lambda _: chance.random())
+        chosen = [row for _, row in sorted(sample, key=lambda numbered: numbered[0])]
+    if not chosen:
+        raise InputError(f"{dataset.path} holds no examples.")
+    return chosen
+
+
+def read_table(dataset: Dataset, columns: Columns) -> list[Row]:
+    if dataset.input_columns:
+        if len(dataset.input_columns) not in {len(group) for group in columns.inputs}:
+            raise InputError(
+                "dataset.input_columns names more or fewer columns than the task reads."
+            )
+        named = [plain_name(name) for name in dataset.input_columns]
+        columns = Columns([named], columns.labels)
+    records = selected(read_records(dataset, columns.fit, columns.without_header), dataset)
+    names = list(dict.fromkeys(name for _, record in records for name in record))
+    if not (inputs := columns.inputs_among(names)):
+        expected = listing((" with ".join(group) for group in reversed(columns.inputs)), 7)
+        raise InputError(
+            f"{dataset.path} has no input column. Its header has {listing(n[:30] for n in names)}; "
+            f"expected one of: {expected}. Name yours with dataset.input_columns=NAME."
+        )
+    label = _label_column(dataset, [name for name in names if name not in inputs], columns)
     rows = []
-    for line, record in wanted:
-        place = f"{path}, line {line}"
-        texts = tuple(_cell(record, name, place) for name in inputs)
-        rows.append(Row(place, texts, _cell(record, label, place) if label else None))
+    for place, record in records:
+        for name in (*inputs, *([label] if label else [])):
+            if record.get(name) is None:
+                raise InputError(f"{place}: {name} is missing.")
+        rows.append(Row(place, tuple(record[name] for name in inputs), label and record[label]))
     return rows
 
 
-def _cell(record: dict[str, Any], name: str, place: str) -> str:
-    if not isinstance(value := record.get(name), str | int | float):
-        raise InputError(f"{place}: {name} is missing, or is no text or number.")
-    return str(value)
-
-
-def _input_columns(names: Sequence[str], usual: Columns) -> Sequence[str] | None:
-    return next((group for group in usual if set(group) <= set(names)), None)
-
-
-def _no_inputs(path: Path, names: Sequence[str], usual: Columns) -> Sequence[str]:
-    expected = listing((" with ".join(group) for group in reversed(usual)), 7)
-    raise InputError(
-        f"{path} has no input column. Its header has {listing(name[:30] for name in names)}; "
-        f"expected one of: {expected}. Name yours with dataset.input_columns=NAME."
-    )
-
-
-def _label_column(path: Path, others: Sequence[str], dataset: Dataset) -> str | None:
-    given = dataset.label_column and _plain(dataset.label_column)
-    for name in [given] if given else _LABEL_COLUMNS:
+def _label_column(dataset: Dataset, others: Sequence[str], columns: Columns) -> str | None:
+    given = dataset.label_column and plain_name(dataset.label_column)
+    for name in [given] if given else columns.labels:
         if name in others:
             return name
     if given == "none" or (not given and set(others) <= set(_ID_COLUMNS)):
         return None
     raise InputError(
-        f"{path} has no column named {given or 'label'}; besides the input it has "
-        f"{listing(others) or 'none'}. Name it with dataset.label_column=NAME, or score by "
+        f"{dataset.path} has no column named {given or columns.labels[0]}; besides the input it "
+        f"has {listing(others) or 'none'}. Name it with dataset.label_column=NAME, or score by "
         "agreement with the baseline: dataset.label_column=none."
     )
-
-
-def _json_lines(path: Path) -> Records:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                record = {_plain(key): value for key, value in json.loads(line).items()}
-            except (ValueError, AttributeError):
-                raise InputError(f"{path}, line {number}: not one JSON object a line.") from None
-            yield number, record
-
-
-def _delimited(path: Path, usual: Columns) -> Records:
-    lines = io.StringIO(read_text(path)).readlines()
-    start, delimiter = _find_header(path, lines, usual)
-    header: list[str] = []
-    for number, cells in _split(path, lines, start, delimiter):
-        if not header:
-            header = [_plain(cell) for cell in cells]
-            if twice := [name for name in header if name and header.count(name) > 1]:
-                raise InputError(f"{path} has two columns named {twice[0]}. Rename one.")
-        elif "".join(cells).strip():
-            if "".join(cells[len(header) :]).strip() or any(header[len(cells) :]):
-                raise InputError(
-                    f"{path}, line {number}: {len(cells)} fields, but the header has "
-                    f"{len(header)}. Fields are separated by {delimiter!r}; check that line."
-                )
-            yield number, dict(zip(header, cells, strict=False))
-
-
-def _find_header(path: Path, lines: Sequence[str], usual: Columns) -> tuple[int, str]:
-    """Of the first lines that name the input columns, the one that names the most columns."""
-    delimiters = "\t,;|" if path.suffix.lower() != ".csv" else ",;\t|"
-    known = {*_LABEL_COLUMNS, *(name for group in usual for name in group)}
-    best, found = 0, None
-    for index, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
-        for delimiter in delimiters:
-            names = [_plain(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if _input_columns(names, usual) and len(known & set(names)) > best:
-                best, found = len(known & set(names)), (index, delimiter)
-    if not found and lines:
-        _no_inputs(path, re.split(f"[{delimiters}]", lines[0].strip()), usual)
-    return found or (0, ",")
-
-
-def _split(
-    path: Path, lines: Sequence[str], start: int, delimiter: str
-) -> Iterator[tuple[int, list[str]]]:
-    if delimiter == "\t":  # a stray quote is common in a TSV, and must not swallow the next rows
-        for number, line in enumerate(lines[start:], start + 1):
-            yield number, [_unquoted(cell) for cell in line.rstrip("\n").split("\t")]
-        return
-    csv.field_size_limit(2**30)
-    reader = csv.reader(lines[start:], delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = start + 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {number}: check the quotes ({error}).") from None
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*+"', cell) else cell
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())

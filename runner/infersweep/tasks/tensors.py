@@ -1,63 +1,104 @@
 """A model that is known only by its tensors: a bare ONNX file."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
-from infersweep.errors import InputError, suggest
-from infersweep.shapes import UNNAMED, Arrays, Shapes, TensorSpec, format_shape
-from infersweep.tasks.base import Task
+from infersweep.digests import digest_files
+from infersweep.errors import InputError
+from infersweep.manifest import Dataset, Model
+from infersweep.serving.tensors import Arrays, RefusedError, Shape, Shapes, feed_for, read_arrays
+from infersweep.source import Source
+from infersweep.tasks.base import Examples, Task
+from infersweep.tasks.tables import selected
+from infersweep.tasks.text import role_of
+
+_NAME_A_TASK = "To give it texts or images, set model.task, with model.tokenizer or model.image."
 
 
 class Tensors(Task):
-    def shapes(self, requested: Shapes) -> Shapes:
-        inputs = self.source.inputs
-        for name in requested.keys() - inputs.keys() - {UNNAMED}:
-            raise InputError(f"input_shape: the model has no input {name}. {suggest(name, inputs)}")
-        shapes = {}
-        for name, spec in inputs.items():
-            own = _fixed_shape(spec)
-            # An unnamed shape is for the inputs that need one, or else for all.
-            all_fixed = all(_fixed_shape(other) is not None for other in inputs.values())
-            unnamed = requested.get(UNNAMED) if own is None or all_fixed else None
-            shape = requested.get(name, unnamed or own)
-            if shape is None or not spec.takes(shape):
-                problem = (
-                    "has dynamic axes" if shape is None else f"cannot be {format_shape(shape)}"
-                )
-                raise InputError(f"The model's input {name} {problem}. {self._advice()}")
-            shapes[name] = shape
-        return shapes
+    """The data set's first file supplies the inputs that are checked and timed."""
+
+    pipeline = "arrays:Tensors"
+    only_arrays = f"This model has no task. {_NAME_A_TASK}"
+
+    def __init__(self, source: Source, model: Model, dataset: Dataset | None) -> None:
+        super().__init__(source, model)
+        if model.labels or model.image.given:
+            raise InputError("model.labels and model.image need model.task. Set it too.")
+        if not self.inputs:
+            raise InputError(f"{source.path} has no inputs, so there is nothing to run it on.")
+        self.real = _files(dataset)[0] if dataset and dataset.path else None
+
+    def options(self) -> dict[str, Any]:
+        return {"sample": digest_files([self.real]) if self.real else None}
+
+    def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
+        real = self._load(self.real) if self.real and not requested else {}
+        return super().gears(requested or {n: a.shape for n, a in real.items()}, dynamic_dims)
 
     def samples(self, shapes: Shapes) -> list[Arrays]:
+        real = self._load(self.real) if self.real else {}
+        # At another shape than its own, a real array is repeated or cut along each axis.
+        for name, array in real.items():
+            for axis, size in enumerate(shapes[name]):
+                real[name] = real[name].take(np.arange(size) % array.shape[axis], axis)
         random = np.random.default_rng(0)
-        sample: Arrays = {}
-        for name, shape in shapes.items():
-            if "mask" in name.lower():
-                sample[name] = np.ones(shape, np.int64)
-            elif "float" in self.source.inputs[name].dtype:
-                sample[name] = np.asarray(random.standard_normal(shape))
-            elif self.source.inputs[name].dtype == "uint8":
-                sample[name] = np.asarray(random.integers(0, 256, shape))
-            elif "type" in name.lower() or "segment" in name.lower():
-                sample[name] = np.zeros(shape, np.int64)
-            else:  # likely indices, and every table has two rows
-                sample[name] = np.asarray(random.integers(0, 2, shape))
-        return [sample]
+        return [real or {name: self._generated(name, shapes[name], random) for name in shapes}]
 
-    def _advice(self) -> str:
-        inputs = self.source.inputs.items()
-        declared = "; ".join(
-            f"{name} [{'any shape' if spec.dims is None else ', '.join(map(str, spec.dims))}]"
-            for name, spec in inputs
+    def raw_sample(self, shapes: Shapes) -> Any:
+        raise NotImplementedError
+
+    def read(self, dataset: Dataset) -> Examples:
+        files = _files(dataset)
+        for file in files:
+            self._load(file)
+        return Examples(files, contents=[digest_files([file]) for file in files])
+
+    def agreement(self, answer: Any, baseline: Any) -> float:
+        """Of the output that agrees least: equal whole numbers, or the variance explained."""
+        shares = [1.0]
+        for ours, theirs in zip(map(np.array, answer), map(np.array, baseline), strict=True):
+            if ours.shape != theirs.shape:
+                shares.append(0)
+            elif theirs.dtype.kind != "f":
+                shares.append(np.mean(ours == theirs))
+            elif theirs.size and not np.array_equal(ours, theirs, equal_nan=True):
+                spread = theirs.var() or np.mean(theirs**2) or 1
+                shares.append(np.nan_to_num(1 - np.mean((ours - theirs) ** 2) / spread))
+        return round(max(0.0, float(min(shares))), 6)
+
+    def _generated(self, name: str, shape: Shape, random: np.random.Generator) -> Any:
+        dtype, role = self.inputs[name].dtype, role_of(name)
+        assert self.source.header
+        if dtype == "object":
+            raise InputError(f"The input {name} takes strings. Give real ones: dataset.path=X.npz")
+        if role == "attention_mask":
+            return np.ones(shape)
+        if "float" in dtype:
+            return np.asarray(random.standard_normal(shape, np.float32))
+        if role == "token_type_ids":
+            return np.zeros(shape, np.int64)
+        if not shape:  # a count or a divisor
+            return np.ones(shape, np.int64)
+        rows = self.source.header.index_limits.get(name, 256 if dtype == "uint8" else 2)
+        return np.asarray(random.integers(0, rows, shape))
+
+    def _load(self, file: Path) -> Arrays:
+        try:
+            return feed_for(self.inputs, read_arrays(file))
+        except RefusedError as error:
+            raise InputError(f"{file}: {error}") from None
+
+
+def _files(dataset: Dataset) -> list[Path]:
+    path = Path(dataset.path or "")
+    found = sorted(path.rglob("[!.]*.npz")) if path.is_dir() else [path] * (path.suffix == ".npz")
+    if not found:
+        raise InputError(
+            f"This model has no task, so its data must be an .npz file or a folder of them, which "
+            f"{path} is not. {_NAME_A_TASK}"
         )
-        example = ";".join(f"{name}:{format_shape(_example(spec))}" for name, spec in inputs)
-        return f"It takes {declared}. Give a size for each axis: \"input_shape='{example}'\""
-
-
-def _fixed_shape(spec: TensorSpec) -> tuple[int, ...] | None:
-    return _example(spec) if _example(spec) == spec.dims else None
-
-
-def _example(spec: TensorSpec) -> tuple[int, ...]:
-    rank = 2 if spec.dims is None else len(spec.dims)
-    usual = (1, 3, 224, 224) if rank == 4 else (1, *[128] * rank)
-    return tuple(spec.fixed(axis) or usual[axis] for axis in range(rank))
+    return selected(found, dataset)

@@ -1,80 +1,105 @@
-"""What the text tasks share: shapes, generated tokens, and rows of token ids."""
+"""What the text tasks share: the inputs' roles and shapes, and generated tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from infersweep.backend import Session
 from infersweep.errors import InputError
-from infersweep.shapes import Arrays, Shapes
-from infersweep.tasks.base import Task, one_shape
-from infersweep.tasks.feeding import run_rows
+from infersweep.manifest import Model
+from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec, format_shapes
+from infersweep.source import Source, descriptions
+from infersweep.tasks.base import Task
 
-INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_ROLES = {
+    "mask": "attention_mask",
+    "type": "token_type_ids",
+    "segment": "token_type_ids",
+    "position": "position_ids",
+}
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", ".model")
 # These number their positions from just past the padding token's id.
 _POSITIONS_AFTER_PADDING = ("roberta", "camembert", "mpnet", "longformer")
 
 
-class TextTask(Task):
-    """On its own, it times an encoder without a head."""
+def role_of(name: str) -> str:
+    return next((role for word, role in _ROLES.items() if word in name.lower()), "input_ids")
 
+
+class TextTask(Task):
+    libraries = ("transformers", "tokenizers")
+    pads_rows = True
     default_length = 128
 
-    def shapes(self, requested: Shapes) -> Shapes:
-        config = self.source.config
-        limit = config.get("max_position_embeddings") or config.get("n_positions") or -1
-        if any(family in config.get("model_type", "") for family in _POSITIONS_AFTER_PADDING):
-            limit -= self._pad_id + 1
-        default = min(self.default_length, limit) if limit > 0 else self.default_length
-        batch, length = one_shape(requested, (1, default), "batch x length")
-        if 0 < limit < length and config.get("position_biased_input", True):
+    def __init__(self, source: Source, model: Model) -> None:
+        super().__init__(source, model)
+        if source.kind == "checkpoint":  # each session takes those that its model has
+            roles = dict.fromkeys(["input_ids", *_ROLES.values()])
+            self.inputs = dict.fromkeys(roles, TensorSpec("int64", ("batch", "length")))
+        self.names = {role_of(name): name for name in self.inputs}
+        if len(self.names) < len(self.inputs) or "input_ids" not in self.names:
             raise InputError(
-                f"This model cannot take input_shape {batch}x{length}: it has positions for "
-                f"{limit} tokens. Use input_shape={batch}x{limit} or shorter."
+                f"Cannot tell which of {', '.join(self.inputs)} takes the token ids. A text model "
+                "has one such input, and may have others named like a mask, segments or positions."
             )
-        return dict.fromkeys(INPUT_NAMES, (batch, length))
+        self.pad_id = source.config.get("pad_token_id") or 0
+        self.longest = source.config.get("max_position_embeddings") or source.config.get(
+            "n_positions"
+        )
+        family = source.config.get("model_type", "")
+        if self.longest and any(name in family for name in _POSITIONS_AFTER_PADDING):
+            self.longest -= self.pad_id + 1
+        self.usual_shape = 1, min(self.default_length, self.longest or self.default_length)
+        if not any(f.name.endswith(_TOKENIZER_FILES) for f in descriptions(source.described_in)):
+            self.only_arrays = (
+                f"{source.path} has no tokenizer to read texts with. Name one: "
+                "model.tokenizer=FOLDER or HUB_ID."
+            )
+
+    def checkpoint_inputs(self) -> dict[str, TensorSpec]:
+        return dict(list(self.inputs.items())[: 3 if self.options()["segments"] else 2])
+
+    def options(self) -> dict[str, Any]:
+        # Some tokenizers leave out segments that their model reads, and some models have none.
+        kinds = self.source.config.get("type_vocab_size")
+        segments = None if kinds is None else kinds > 1
+        return super().options() | {"pad_id": self.pad_id, "segments": segments}
+
+    def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
+        gears = super().gears(requested, dynamic_dims)
+        for gear in gears:
+            (shape, *others) = set(gear.values())
+            if others or len(shape) != 2:
+                raise InputError(
+                    f"This model cannot take input_shape {format_shapes(gear)}. Its inputs share "
+                    "one shape, batch x length, such as input_shape=1x128."
+                )
+            is_absolute = self.source.config.get("position_biased_input", True)
+            if self.longest and shape[1] > self.longest and is_absolute:
+                raise InputError(
+                    f"This model cannot take input_shape {format_shapes(gear)}: it has positions "
+                    f"for {self.longest} tokens. Use {shape[0]}x{self.longest} or shorter."
+                )
+        return gears
 
     def samples(self, shapes: Shapes) -> list[Arrays]:
-        shape = shapes["input_ids"]
-        vocabulary = np.setdiff1d(np.arange(self.source.config["vocab_size"]), self._pad_id)
-        ids = np.random.default_rng(0).choice(vocabulary, shape)
+        shape = shapes[name := self.names["input_ids"]]
+        limits = self.source.header.index_limits if self.source.header else {}
+        words = limits.get(name) or self.source.config.get("vocab_size", 2)
+        ids = np.random.default_rng(0).choice(np.setdiff1d(np.arange(words), self.pad_id), shape)
         positions = np.broadcast_to(np.arange(shape[1]), shape)
-        full = dict(zip(INPUT_NAMES, (ids, ids * 0 + 1, ids * 0, positions), strict=True))
+        full = {
+            "input_ids": ids,
+            "attention_mask": ids * 0 + 1,
+            "token_type_ids": ids * 0,
+            "position_ids": positions,
+        }
         real = positions <= shape[1] // 2  # a build that ignores the mask must not pass
-        padded = {"input_ids": np.where(real, ids, self._pad_id), "attention_mask": real}
-        return [full, full | padded]
+        padded = full | {"input_ids": np.where(real, ids, self.pad_id), "attention_mask": real}
+        return [{name: one[role] for role, name in self.names.items()} for one in (full, padded)]
 
-    def require_tokenizer(self) -> None:
-        if not any(file.name.endswith(_TOKENIZER_FILES) for file in self.source.files):
-            raise InputError(
-                f"{self.source.path} has no tokenizer to read the data with. Save it there with "
-                "tokenizer.save_pretrained()."
-            )
+    def raw_sample(self, shapes: Shapes) -> Any:
+        return (self.filler(shapes, reserved=2),)
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        return self.load_preprocessor("AutoTokenizer")
-
-    def tokenize(self, *texts: str, **options: Any) -> Any:
-        # Some tokenizers leave out segments that their model reads, and some models have none.
-        segments = self.source.config.get("type_vocab_size")
-        with_segments = None if segments is None else segments > 1
-        return self.tokenizer(*texts, return_token_type_ids=with_segments, **options)
-
-    def run_tokens(
-        self, session: Session, encodings: Iterable[Mapping[str, Sequence[int]]]
-    ) -> Iterator[Arrays]:
-        def row(encoding: Mapping[str, Sequence[int]]) -> Arrays:
-            ids = np.array(encoding["input_ids"])
-            segments = np.array(encoding.get("token_type_ids", ids * 0))
-            arrays = ids, np.ones_like(ids), segments, np.arange(len(ids))
-            return dict(zip(INPUT_NAMES, arrays, strict=True))
-
-        return run_rows(session, map(row, encodings), padding={"input_ids": self._pad_id})
-
-    @property
-    def _pad_id(self) -> int:
-        return self.source.config.get("pad_token_id") or 0
+    def filler(self, shapes: Shapes, reserved: int) -> str:
+        return " ".join(["the"] * max(1, shapes[self.names["input_ids"]][1] - reserved))

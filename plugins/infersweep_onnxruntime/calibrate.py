@@ -1,0 +1,100 @@
+"""Finds the range of each activation, one example at a time, so that memory stays flat."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+from onnxruntime.quantization import CalibrationMethod
+from onnxruntime.quantization import calibrate as library
+
+from infersweep.calibration import feeds
+from infersweep.isolation import report_progress
+from infersweep.onnx_file import graph_inputs
+from infersweep.serving.tensors import Arrays
+from infersweep_onnx import MODEL
+from infersweep_onnx.files import opset, rewritten, save
+
+RANGES, OPERATORS = "ranges.json", "operators.json"
+PRODUCTS = ("MatMul", "Gemm")
+"""All that is quantized in a transformer: int8 would lose its norms, activations and mask."""
+_CONVOLUTIONAL = (
+    *(
+        "Conv",
+        "Add",
+        "Mul",
+        "Relu",
+        "Clip",
+        "Concat",
+        "MaxPool",
+        "AveragePool",
+        "GlobalAveragePool",
+    ),
+    *("Reshape", "Transpose", "Split", "Resize", *PRODUCTS),
+)
+_METHODS = {"minmax": "MinMax", "entropy": "Entropy", "percentile": "Percentile"}
+_PER_CHANNEL_OPSET = 13
+_HISTOGRAMS = {"num_bins": 1024, "num_quantized_bins": 256, "symmetric": False}
+
+
+def calibrate(
+    out: Path,
+    *,
+    model: Path,
+    calibration: Path,
+    method: str | None,
+    operators: Sequence[str] | None,
+) -> None:
+    """Leaves the graph as it will be quantized, with its ranges."""
+    graph = rewritten(model / MODEL, "ORT_ENABLE_BASIC", without=["MatMulAddFusion"])  # folds norms
+    if (opset(graph) or _PER_CHANNEL_OPSET) < _PER_CHANNEL_OPSET:
+        graph = onnx.version_converter.convert_version(graph, _PER_CHANNEL_OPSET)
+    kinds, inputs = Counter(node.op_type for node in graph.graph.node), graph_inputs(graph.graph)
+    operators = operators or (_CONVOLUTIONAL if kinds["Conv"] > kinds["MatMul"] else PRODUCTS)
+    if set(operators) <= set(PRODUCTS):
+        _branch_before(graph.graph, operators)
+    (out / OPERATORS).write_text(json.dumps(operators))
+    save(graph, out)
+    del graph
+    with TemporaryDirectory(dir=out) as scratch:
+        calibrator = library.create_calibrator(
+            out / MODEL,
+            list(operators),
+            str(Path(scratch, MODEL)),
+            CalibrationMethod[_METHODS[method or "minmax"]],
+            use_external_data_format=(out / f"{MODEL}.data").exists(),
+            extra_options=_HISTOGRAMS,
+        )
+        total = len(list(calibration.iterdir()))
+        for number, feed in enumerate(feeds(calibration, inputs)):
+            calibrator.collect_data(_One(feed))
+            if number % 16 == 0:
+                report_progress("calibrating", number, total)
+        library.save_tensors_data(calibrator.compute_data(), out / RANGES)
+
+
+def _branch_before(graph: onnx.GraphProto, operators: Sequence[str]) -> None:
+    """The quantizer rounds a value for all its readers. A residual must keep the exact one."""
+    weights, nodes, branched = {tensor.name for tensor in graph.initializer}, [], set()
+    for node in graph.node:
+        if node.op_type in operators and node.input[1] in weights:
+            value, node.input[0] = node.input[0], f"{node.input[0]}/rounded"
+            if value not in branched:
+                branched.add(value)
+                nodes.append(onnx.helper.make_node("Identity", [value], node.input[:1]))
+        nodes.append(node)
+    ordered = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(ordered.node)
+
+
+class _One:
+    """Given more, ONNX Runtime keeps all their activations, and needs them of one length."""
+
+    def __init__(self, feed: Arrays) -> None:
+        self.feeds = [feed]
+
+    def get_next(self) -> Arrays | None:
+        return self.feeds.pop() if self.feeds else None

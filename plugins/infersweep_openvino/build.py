@@ -1,0 +1,41 @@
+"""Converts ONNX to OpenVINO's format, and says what it is to be compiled for."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from infersweep.backend import halved_only
+from infersweep.cache import link_files
+from infersweep.errors import UnsupportedError
+from infersweep.machine import HALF_PRECISION, Cpu
+from infersweep.serving.tensors import Shapes
+from infersweep.steps import Facts
+from infersweep_onnx import MODEL as ONNX_MODEL
+from infersweep_openvino.session import DESCRIPTION, MODEL, openvino
+
+
+def convert(out: Path, *, model: Path, halve: bool) -> None:
+    converted = openvino.Core().read_model(model / ONNX_MODEL)
+    for output in converted.outputs:  # one name each, and that the file's
+        output.set_names({output.node.friendly_name.removesuffix("/sink_port_0")})
+    openvino.save_model(converted, out / MODEL, compress_to_fp16=halve)
+
+
+def specialise(
+    out: Path, *, model: Path, gears: Sequence[Shapes], precision: str, cpu: Cpu
+) -> Facts:
+    is_native = precision != "fp32" and cpu.computes_in(precision)
+    if precision == "bf16" and not is_native:
+        raise UnsupportedError("This CPU has no bf16 instructions, and OpenVINO needs them.")
+    link_files(model, out)
+    converted = openvino.Core().read_model(out / MODEL)
+    taken = {name for one in converted.inputs for name in one.names}
+    description = {
+        "gears": [{name: shape for name, shape in gear.items() if name in taken} for gear in gears],
+        "outputs": [output.any_name for output in converted.outputs],
+        "computes_in": precision.replace("fp", "f") if is_native else "f32",
+    }
+    (out / DESCRIPTION).write_text(json.dumps(description))
+    if is_native:
+        return Facts(cpu_needs=(HALF_PRECISION[precision],))
+    return Facts(notes=(halved_only("OpenVINO", precision),) if precision == "fp16" else ())

@@ -1,0 +1,69 @@
+"""Gathers a checkpoint, and halves or quantizes its weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from infersweep.backend import halved_only
+from infersweep.cache import link_files
+from infersweep.errors import UnsupportedError
+from infersweep.machine import Cpu
+from infersweep.source import Source
+from infersweep.steps import Facts
+from infersweep_pytorch.session import INT8_WEIGHTS, LOADING, load_model
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def gather(out: Path, *, source: Source) -> None:
+    """Copies, never links: a user's file may be rewritten in place."""
+    for file in source.files:
+        shutil.copyfile(file, out / file.name)
+    loading = {
+        "task": source.task,
+        "trusted": source.trusted,
+        "dtype": "float32",
+        "compiled": False,
+    }
+    (out / LOADING).write_text(json.dumps(loading))
+
+
+def halve(out: Path, *, model: Path, precision: str, cpu: Cpu) -> Facts:
+    _derive(out, model, dtype=_DTYPES[precision])
+    load_model(model).to(getattr(torch, _DTYPES[precision])).save_pretrained(out)
+    return Facts(notes=() if cpu.computes_in(precision) else (halved_only("PyTorch", precision),))
+
+
+def quantize(out: Path, *, model: Path, per_channel: bool) -> None:
+    """Safe on any CPU: PyTorch scales activations to 7 bits, so no product saturates."""
+    _derive(out, model)
+    loaded = load_model(model)
+    saved = {name: tensor.clone().contiguous() for name, tensor in loaded.state_dict().items()}
+    linear = [name for name, layer in loaded.named_modules() if type(layer) is torch.nn.Linear]
+    if not linear:
+        raise UnsupportedError("Nothing to quantize: the model has no linear layers.")
+    for name in linear:
+        weights = saved[f"{name}.weight"]
+        largest = weights.abs().amax(1) if per_channel else weights.abs().max().repeat(len(weights))
+        saved[f"{name}.scales"] = scales = largest.clamp(min=1e-12) / 127
+        saved[f"{name}.weight"] = (weights / scales[:, None]).round().to(torch.int8)
+    save_file(saved, out / INT8_WEIGHTS)
+
+
+def mark_compiled(out: Path, *, model: Path) -> Facts:
+    link_files(model, out)
+    _derive(out, model, compiled=True)
+    return Facts(
+        notes=("torch.compile works in each new process's first call, which is not timed.",)
+    )
+
+
+def _derive(out: Path, model: Path, **changes: object) -> None:
+    for file in (model / "config.json", *model.glob("*.py")):
+        (out / file.name).unlink(missing_ok=True)
+        shutil.copyfile(file, out / file.name)
+    (out / LOADING).unlink(missing_ok=True)  # it may be a link to the other artifact's
+    (out / LOADING).write_text(json.dumps(json.loads((model / LOADING).read_bytes()) | changes))

@@ -1,0 +1,98 @@
+"""What is known about a job so far, and the result that it adds up to."""
+
+import json
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, median
+from typing import Self
+
+from infersweep import stats
+from infersweep.digests import library_version
+from infersweep.errors import JobError
+from infersweep.executor import Executor
+from infersweep.plan import Job
+from infersweep.result import Result, Variant, write_result
+from infersweep.scores import Scores, against_baseline
+from infersweep.sessions import Round
+from infersweep.steps import Facts, Step
+
+
+@dataclass(eq=False)
+class Attempt:
+    job: Job
+    executor: Executor
+    source_outputs: Path
+    step: Step | None = None
+    """The last that builds its artifact. None if the backend refused the job."""
+    kept: bool = False
+    """An earlier run finished it. It runs again only as a baseline for others."""
+    error: JobError | None = None
+    facts: Facts = field(default_factory=Facts)
+    metrics: dict[str, float] = field(default_factory=dict)
+    scores: Scores | None = None
+    rounds: list[Round] = field(default_factory=list)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except JobError as error:
+            self.error = error
+        except OSError as error:
+            self.error = JobError(str(error))
+
+    def conclude(self, baseline: Self) -> None:
+        if self.kept:
+            return
+        job, manifest, metrics = self.job, self.job.manifest, dict(self.metrics)
+        if self.scores:
+            metrics |= against_baseline(job.task, self.scores, baseline.scores, manifest.lossy)
+        rounds = [] if self.error else [round_.samples for round_ in self.rounds]
+        if rounds:
+            first_shape = next(iter(job.request.shapes.values()), ())
+            metrics |= stats.latency(rounds, batch=first_shape[0] if first_shape else 1)
+            metrics["load_s"] = median(round_.load_seconds for round_ in self.rounds)
+            if not baseline.error:
+                metrics |= stats.speedup(rounds, [round_.samples for round_ in baseline.rounds])
+            (job.folder / "benchmark" / "samples.json").write_text(json.dumps({"rounds_s": rounds}))
+        result = Result(
+            job=job.name,
+            baseline=job.baseline,
+            requested=job.requested,
+            cohort=job.cohort,
+            variant=Variant(
+                backend=manifest.backend.name,
+                optimization=manifest.optimization,
+                quantization=manifest.quantization.name,
+                precision=manifest.precision,
+                tuning_trials=manifest.tuning.trials,
+            ),
+            lossy=manifest.lossy,
+            goal=manifest.goal,
+            status=self.error.status if self.error else "ok",
+            reason=str(self.error or ""),
+            metrics=metrics,
+            curves=self.facts.curves,
+            round_medians_ms=tuple(median(samples) * 1e3 for samples in rounds),
+            busy=round(max(0, fmean([round_.busy for round_ in self.rounds] or [0])), 3),
+            scoring=self.scores.scoring if self.scores else None,
+            risk=self.facts.risk,
+            notes=self.facts.notes + (job.examples.notes if job.examples else ()),
+            environment=self._environment(),
+        )
+        write_result(job.folder, result)
+
+    def _environment(self) -> dict[str, object]:
+        job = self.job
+        libraries = {"infersweep", "numpy", *job.backend.libraries, *job.task.libraries}
+        libraries.update(*(step.libraries for step in self.step.chain()) if self.step else ())
+        return {
+            "instruction_sets": job.request.cpu.instruction_sets,
+            "python": platform.python_version(),
+            "libraries": {name: library_version(name) for name in sorted(libraries)},
+            "model": job.request.source.content,
+            "data": job.examples.digest if job.examples else None,
+        }

@@ -1,0 +1,48 @@
+"""Downloads from the Hugging Face Hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from infersweep.errors import InputError
+
+_OTHER_FOLDERS = "[!0-9]*/*"  # Sentence Transformers numbers the folders that matter
+
+
+def download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The snapshot's folder, whose name is its commit."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        options = {"allow_patterns": list(patterns), "ignore_patterns": _OTHER_FOLDERS}
+        return Path(snapshot_download(name, revision=revision, **options))  # type: ignore[arg-type]
+    except (OSError, ValueError) as error:
+        raise _not_found(key, name, type(error).__name__) from None
+
+
+def data_set(name: str, subset: str | None, split: str | None) -> Any:
+    """An Arrow table. Without a `split`, it is the first of validation, test and train."""
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(
+            f"{name} is not a local path. To read data sets from the Hugging Face Hub: "
+            "pip install 'infersweep[datasets]'"
+        ) from None
+    datasets.disable_progress_bars()
+    try:
+        if not split:
+            offered = datasets.load_dataset_builder(name, subset).config.data_files or ["train"]
+            split = next((s for s in ("validation", "test") if s in offered), next(iter(offered)))
+        return datasets.load_dataset(name, subset, split=split).data.table
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _not_found("dataset.path", name, " ".join(str(error).split())[:300]) from None
+
+
+def _not_found(key: str, name: str, cause: str) -> InputError:
+    return InputError(
+        f"{key}: {name} is not a local path, and the Hugging Face Hub did not give it ({cause}). "
+        "Check the name and the network; a private one needs HF_TOKEN."
+    )

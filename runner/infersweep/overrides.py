@@ -1,0 +1,48 @@
+"""Checks each override before Hydra sees it, for the ways Hydra would silently misread it."""
+
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
+from hydra.errors import HydraException
+
+from infersweep.errors import InputError, without_secrets
+
+
+def checked(override: str) -> tuple[str, int]:
+    """The override as Hydra needs it, and how many values it sweeps."""
+    key, equals, value = override.partition("=")
+    if not equals and not key.startswith("~"):
+        raise InputError(f"{override!r} is not key=value. `infersweep --help` shows examples.")
+    try:
+        parsed: Any = OverridesParser.create().parse_override(override).value()
+    except HydraException:
+        # Hydra wants quotes around brackets, semicolons and letters outside ASCII.
+        if not re.search(r"[,'\"]|^[\[{]", value):
+            return f"{key}='{value}'", 1
+        raise InputError(
+            f"Cannot read {key}. A value with commas or brackets needs quotes that reach "
+            f"Hydra: \"{key}='{without_secrets(value)}'\""
+        ) from None
+    if isinstance(parsed, RangeSweep):
+        return override, int(((parsed.stop or 0) - (parsed.start or 0)) / (parsed.step or 1))
+    if isinstance(parsed, ChoiceSweep):
+        _refuse_a_split_value(key.lstrip("+"), value, parsed.list)
+        return override, len(parsed.list)
+    return override, 1
+
+
+def _refuse_a_split_value(key: str, text: str, values: list[Any]) -> None:
+    meant = ""
+    if key == "input_shape" and any(isinstance(value, int) for value in values[1:]):
+        meant = f"input_shape={text.replace(' ', '').replace(',', 'x')}"
+    elif key == "dynamic_dims":
+        gears = [value if isinstance(value, list) else [value] for value in values]
+        if len(set(map(len, gears))) == 1 and all(isinstance(g[0], int) for g in gears if g):
+            joined = [gear[0] if len(gear) == 1 else gear for gear in gears]
+            meant = f"'dynamic_dims={str(joined).replace(' ', '')}'"
+    if meant:
+        raise InputError(
+            f"Hydra would split {key}={text} at its commas, into {len(values)} jobs. Write {meant}"
+        )

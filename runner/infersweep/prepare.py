@@ -1,0 +1,82 @@
+"""Takes a job to where it can be timed: built, checked against the source, and scored."""
+
+import shutil
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from omegaconf import OmegaConf
+
+from infersweep import verify
+from infersweep.attempt import Attempt
+from infersweep.backend import plan_build
+from infersweep.cache import link_files
+from infersweep.executor import Executor, probe_step, session_step
+from infersweep.plan import Job
+from infersweep.progress import Progress
+from infersweep.scores import read_scores
+from infersweep.shipping import describe_pipeline
+from infersweep.workers import Call, Imported, Workers
+
+
+def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
+    """The last checks of the input, so their log is not yet in the output folder."""
+    with NamedTemporaryFile() as log:
+        outputs = verify.run_source(Executor(job, workers, progress, Path(log.name)))
+    attempt = Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
+    with attempt.guarded():
+        attempt.step = plan_build(job.backend, job.request)
+    return attempt
+
+
+def make_folder(attempt: Attempt) -> None:
+    job = attempt.job
+    (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
+    OmegaConf.save(job.manifest.model_dump(mode="json"), job.folder / "manifest.yaml")
+    attempt.executor.log.touch()
+
+
+def build(attempt: Attempt) -> None:
+    assert attempt.step
+    artifact = attempt.executor.build(attempt.step, "building")
+    link_files(artifact.folder, attempt.job.request.folder)
+    describe_pipeline(attempt.job, artifact.facts)
+    attempt.facts = artifact.facts
+    attempt.metrics |= artifact.facts.metrics
+    attempt.metrics |= {"model_size_mb": artifact.size_bytes / 1e6, "build_s": artifact.seconds}
+
+
+def check(attempt: Attempt) -> None:
+    assert attempt.step
+    job = attempt.job
+    probed = attempt.executor.build(probe_step(job, job.backend, attempt.step), "checking")
+    pairs = verify.paired_outputs(attempt.source_outputs, probed.folder)
+    attempt.metrics |= probed.facts.metrics | verify.distances(pairs)
+    verify.check(pairs, job.manifest.lossy)
+
+
+def score(attempt: Attempt) -> None:
+    job, shapes = attempt.job, attempt.job.request.shapes
+    if job.examples and attempt.step:
+        # The gear that is timed, though a smaller one might hold the row.
+        setup = job.task.setup(shapes, gears=[shapes] if job.fixed_gears else [], batch=1)
+        more = {"pipeline": job.task.imported_pipeline, "setup": setup, "examples": job.examples}
+        scoring = session_step("score", job, job.backend, attempt.step, **more)
+        scored = attempt.executor.build(scoring, "scoring")
+        shutil.copy(scored.folder / "predictions.jsonl", job.folder / "benchmark")
+        attempt.scores = read_scores(job, scored, setup)
+
+
+def profile(attempt: Attempt) -> None:
+    job = attempt.job
+    if job.manifest.profile and job.backend.profiler and not attempt.kept:
+        arguments = {
+            "out": job.folder / "profiling",
+            "artifact": job.request.folder,
+            "profiler": Imported(job.backend.profiler),
+            "cores": job.request.cores,
+            "task": job.task,
+            "shapes": job.request.shapes,
+        }
+        attempt.executor.progress.show(job.name, "profiling")
+        call = Call(job.backend.worker, "infersweep.sessions:profile", arguments, alone=True)
+        attempt.executor.call(call)

@@ -1,0 +1,114 @@
+"""From examples to predictions: encode, fit to the artifact's sizes, run, decode."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infersweep.serving.tensors import Arrays, RefusedError, Session, feed_for, format_shape
+
+ANY_SIZE = 0
+
+
+@dataclass(frozen=True)
+class Setup:
+    shape: Sequence[int]
+    """The most that one call takes, as the shape of the first input."""
+    gears: Sequence[Sequence[int]]
+    """The shapes that the artifact takes. A dynamic axis is ANY_SIZE."""
+    names: Mapping[str, str]
+    """The model's name for each array that the pipeline makes."""
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One entry of a batch. A long example may have several."""
+
+    arrays: Arrays
+    context: Any = None
+    """What decoding needs to know."""
+
+
+Outputs = list[NDArray[Any]]
+"""In the model's order, for one row."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    answer: Any
+    details: dict[str, Any] = field(default_factory=dict)
+    length: int | None = None
+    """The example's tokens, before any were cut."""
+    truncated: bool = False
+
+
+class Pipeline(ABC):
+    padding: Mapping[str, int] | None = None
+    """If rows may be padded on the right: the value for each array, where it is not 0."""
+
+    def __init__(self, folder: Path, setup: Setup) -> None:
+        """`folder` holds the tokenizer or the image processor."""
+        self.folder, self.setup, self.options = folder, setup, setup.options
+
+    @abstractmethod
+    def encode(self, example: Any) -> list[Row]: ...
+
+    @abstractmethod
+    def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction: ...
+
+    @abstractmethod
+    def present(self, prediction: Prediction) -> Any:
+        """The prediction as a person wants it."""
+
+    def example(self, value: Any, context: str | None) -> Any:
+        """From what a person gives."""
+        return value
+
+    def predict(self, session: Session, examples: Iterable[Any]) -> Iterator[Prediction]:
+        def answered() -> Iterator[tuple[int, Row, Outputs]]:
+            for rows, arrays in self.batches(examples):
+                outputs = session.run(feed_for(session.inputs, arrays)).values()
+                for index, (number, row) in enumerate(rows):  # not the filler that follows them
+                    yield number, row, [output[index] for output in outputs]
+
+        for _, group in groupby(answered(), lambda entry: entry[0]):
+            yield self.decode([(row, outputs) for _, row, outputs in group])
+
+    def batches(self, examples: Iterable[Any]) -> Iterator[tuple[list[tuple[int, Row]], Arrays]]:
+        """Rows with their examples' numbers, and the model's inputs for them."""
+        rows = ((n, row) for n, example in enumerate(examples) for row in self.encode(example))
+        while real := list(islice(rows, self.setup.shape[0])):
+            yield real, self._stacked([row.arrays for _, row in real])
+
+    def _stacked(self, rows: list[Arrays]) -> Arrays:
+        longest = max(next(iter(row.values())).shape for row in rows)
+        count, *shape = self._smallest_gear((len(rows), *longest))
+        rows = rows + rows[-1:] * (count - len(rows))
+        batch = {}
+        for role, name in self.setup.names.items():
+            batch[name] = np.full(
+                (count, *shape), (self.padding or {}).get(role, 0), rows[0][role].dtype
+            )
+            for place, row in zip(batch[name], rows, strict=True):
+                place[: len(row[role])] = row[role]
+        return batch
+
+    def _smallest_gear(self, needed: tuple[int, ...]) -> tuple[int, ...]:
+        padded = 1 if self.padding is None else 2  # how many axes may grow
+        gears = (zip(gear, needed, strict=True) for gear in self.setup.gears)
+        fitting = [
+            shape
+            for shape in (tuple(size or need for size, need in gear) for gear in gears)
+            if shape[padded:] == needed[padded:] and all(map(int.__ge__, shape, needed))
+        ]
+        if not fitting:
+            served = ", ".join(map(format_shape, self.setup.gears))
+            raise RefusedError(f"This artifact serves {served}, not {format_shape(needed)}.")
+        return min(fitting, key=math.prod)

@@ -1,0 +1,91 @@
+"""An artifact with its pipeline, ready to answer from Python or the command line."""
+
+import argparse
+import json
+import os
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infersweep.serving.host import hiding, require_cpu
+from infersweep.serving.pipeline import Pipeline, Setup
+from infersweep.serving.tensors import Loader, RefusedError, feed_for, format_shape, read_arrays
+
+DESCRIPTION = "pipeline.json"
+FORMAT_VERSION = 1
+
+
+class Predictor:
+    def __init__(self, loader: Loader, artifact: Path, described_in: Path) -> None:
+        self._folder = described_in
+        self._description = json.loads((described_in / DESCRIPTION).read_bytes())
+        if self._description["format_version"] > FORMAT_VERSION:
+            raise RefusedError(f"A newer infersweep wrote {described_in}. Upgrade to read it.")
+        require_cpu(self._description["cpu_needs"])
+        self.session = loader(artifact, min(self._description["threads"], os.cpu_count() or 1))
+
+    def __call__(self, value: Any, context: str | None = None) -> Any:
+        """Answers for a text or an image. Named arrays, or an .npz of them, give named arrays.
+
+        `context` is the text that a question is about, or the second text of a pair.
+        """
+        if isinstance(value, str | Path) and _is_npz(value):
+            value = read_arrays(Path(value))
+        if isinstance(value, Mapping):
+            return self.session.run(feed_for(self.session.inputs, value))
+        pipeline = self._pipeline
+        (prediction,) = pipeline.predict(self.session, [pipeline.example(value, context)])
+        if prediction.truncated:
+            limit = pipeline.setup.shape[1]
+            warnings.warn(f"The text was cut to fit {limit} tokens.", stacklevel=2)
+        return pipeline.present(prediction)
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        if reason := self._description["only_arrays"]:
+            raise RefusedError(f"{reason} Give an .npz file of {', '.join(self.session.inputs)}.")
+        kind = pkgutil.resolve_name(f"{__package__}.{self._description['pipeline']}")
+        pipeline: Pipeline = kind(self._folder, Setup(**self._description["setup"]))
+        return pipeline
+
+
+def _is_npz(value: str | Path) -> bool:
+    """A text may end so too; a file's name has no spaces, or else exists."""
+    return str(value).endswith(".npz") and (" " not in str(value) or os.path.exists(value))  # noqa: PTH110
+
+
+def command(open_predictor: Callable[[], Predictor], name: str, words: Sequence[str]) -> int:
+    """Prints the answer as JSON. Gives the exit status."""
+    parser = argparse.ArgumentParser(name)
+    parser.add_argument("input", help="a text, an image file or an .npz file")
+    parser.add_argument("--context", help="the text that a question is about, or a second text")
+    parser.add_argument("--output", type=Path, help="where the outputs for an .npz go")
+    arguments = parser.parse_args(words)
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    try:
+        if arguments.output and not _is_npz(arguments.input):
+            raise RefusedError("--output goes with an .npz input. Other answers are printed.")
+        if arguments.output and arguments.output.resolve() == Path(arguments.input).resolve():
+            raise RefusedError("--output would overwrite the input. Name another file.")
+        predictor = open_predictor()
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        with hiding("torch"):  # unless the model needs it, Transformers would load it in vain
+            answer = predictor(arguments.input, arguments.context)
+        if arguments.output:
+            np.savez(arguments.output, **answer)
+    except (RefusedError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(json.dumps(answer, ensure_ascii=False, indent=2, default=_summary))
+    return 0
+
+
+def _summary(array: Any) -> Any:
+    values = np.array2string(array.reshape(-1), threshold=10, precision=4, max_line_width=999)
+    return f"{array.dtype} {format_shape(array.shape)}: {values}"

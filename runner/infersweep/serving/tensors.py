@@ -1,0 +1,103 @@
+"""Named arrays, and the sessions that map them to others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+Arrays = dict[str, NDArray[Any]]
+
+
+class RefusedError(ValueError):
+    """The artifact cannot take this input, or cannot run on this machine."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    dims: tuple[int | str, ...] | None = None
+    """A string names a dynamic axis. None takes any shape."""
+
+    def fixed(self, axis: int) -> int | None:
+        size = self.dims[axis] if self.dims and axis < len(self.dims) else None
+        return size if isinstance(size, int) else None
+
+    def describe(self) -> str:
+        return "any shape" if self.dims is None else f"[{', '.join(map(str, self.dims))}]"
+
+    def takes(self, shape: Shape) -> bool:
+        if self.dims is None:
+            return True
+        return len(shape) == len(self.dims) and all(
+            self.fixed(axis) in (None, size) for axis, size in enumerate(shape)
+        )
+
+
+class Session(Protocol):
+    """A loaded artifact."""
+
+    inputs: Mapping[str, TensorSpec]
+
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+
+class Loader(Protocol):
+    """A session's class."""
+
+    def __call__(self, folder: Path, threads: int, /) -> Session: ...
+
+
+def feed_for(inputs: Mapping[str, TensorSpec], arrays: Mapping[str, Any]) -> Arrays:
+    """The arrays that a model takes, in its types."""
+    feed = {}
+    if len(inputs) == 1 and list(arrays) == ["arr_0"]:  # numpy.savez(file, array) gave no name
+        arrays = dict.fromkeys(inputs, arrays["arr_0"])
+    for name, spec in inputs.items():
+        if name not in arrays:
+            raise RefusedError(f"The model needs an input {name}; it got {', '.join(arrays)}.")
+        feed[name] = np.asarray(arrays[name], spec.dtype, order="C")
+        if not spec.takes(feed[name].shape):
+            raise RefusedError(
+                f"The model's input {name} is {spec.describe()}, "
+                f"not {format_shape(feed[name].shape)}."
+            )
+    return feed
+
+
+def gear_of(gears: Sequence[Mapping[str, Sequence[int]]], inputs: Arrays) -> int:
+    """Which of the shapes that an artifact was built for these inputs have."""
+    for number, gear in enumerate(gears):
+        if all(inputs[name].shape == tuple(shape) for name, shape in gear.items()):
+            return number
+    given = format_shapes({name: inputs[name].shape for name in gears[0]})
+    raise RefusedError(
+        f"This artifact serves {', '.join(map(format_shapes, gears))}, not {given}. Build it with "
+        "that size in input_shape or dynamic_dims."
+    )
+
+
+def read_arrays(path: Path) -> Arrays:
+    try:
+        with np.load(path, allow_pickle=False) as saved:
+            return dict(saved)
+    except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
+        raise RefusedError(
+            f"Cannot read {path} ({error}). Save plain arrays with numpy.savez(FILE, NAME=array)."
+        ) from None
+
+
+def format_shape(dims: Sequence[int | str]) -> str:
+    return "x".join(map(str, dims)) or "scalar"
+
+
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    """Names appear only when the inputs differ in shape."""
+    if len(distinct := set(map(tuple, shapes.values()))) == 1:
+        return format_shape(distinct.pop())
+    return ";".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())

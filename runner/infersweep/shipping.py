@@ -1,0 +1,134 @@
+"""Makes a job usable on its own: `load` opens it, and `export` frees it from infersweep."""
+
+import json
+import pkgutil
+import shutil
+from dataclasses import asdict
+from importlib.util import find_spec
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from infersweep import serving
+from infersweep.backend import find_backend, install_advice
+from infersweep.errors import InputError, listing
+from infersweep.result import Result, read_result, read_sweep
+from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, Predictor
+from infersweep.source import descriptions
+from infersweep.steps import Facts
+
+if TYPE_CHECKING:
+    from infersweep.plan import Job
+
+PIPELINE = "pipeline"
+_RUN = '''\
+"""Runs the model in this folder. Install what it needs: pip install -r requirements.txt
+
+python run.py INPUT [--context TEXT] [--output FILE.npz]
+From Python: `predict = run.load()`, then `predict(INPUT)`.
+"""
+
+import sys
+from pathlib import Path
+
+from serving.predictor import Predictor, command
+from serving.session import {session}
+
+HERE = Path(__file__).parent
+
+
+def load() -> Predictor:
+    """Refuses a CPU on which the model would crash or be wrong."""
+    return Predictor({session}, HERE, HERE)
+
+
+if __name__ == "__main__":
+    sys.exit(command(load, "run.py", sys.argv[1:]))
+'''
+
+
+def describe_pipeline(job: "Job", facts: Facts) -> None:
+    """Saves the tokenizer or processor, and how to use it with the job's artifact."""
+    folder, task, shapes = job.folder / PIPELINE, job.task, job.request.shapes
+    folder.mkdir(exist_ok=True)
+    for file in descriptions(task.source.described_in, task.source.trusted):
+        shutil.copyfile(file, folder / file.name)
+    if task.pads_rows:  # the longest gear then serves any text that the others do
+        name = next(iter(shapes))
+        shapes = max(job.request.gears, key=lambda gear: prod(gear[name][1:]))
+    description = {
+        "format_version": FORMAT_VERSION,
+        "pipeline": task.pipeline,
+        "only_arrays": task.only_arrays,
+        "setup": asdict(task.setup(shapes, job.fixed_gears)),
+        "threads": len(job.request.cores),
+        "cpu_needs": facts.cpu_needs,
+        "libraries": ["numpy", *(job.backend.runtime or job.backend.libraries), *task.libraries],
+    }
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
+
+
+def load(folder: Path) -> Predictor:
+    job, result = _usable_job(folder)
+    backend = find_backend(result.variant.backend)
+    try:
+        loader = pkgutil.resolve_name(backend.session)
+    except ImportError as error:
+        raise InputError(f"{error}. {install_advice(backend)}") from None
+    return Predictor(loader, job / "convert", job / PIPELINE)
+
+
+def export(folder: Path, destination: Path) -> Result:
+    job, result = _usable_job(folder)
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise InputError(f"{destination} is in the way. Name a new or an empty folder.")
+    module, _, session = find_backend(result.variant.backend).session.partition(":")
+    modules = {file.name: file for file in Path(serving.__file__).parent.glob("*.py")}
+    modules["session.py"] = Path(getattr(find_spec(module), "origin", ""))
+    versions = result.environment["libraries"]
+    libraries = dict.fromkeys(json.loads((job / PIPELINE / DESCRIPTION).read_bytes())["libraries"])
+
+    destination.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=destination.absolute().parent) as scratch:
+        draft = Path(scratch, "export")
+        for part in (PIPELINE, "convert"):
+            shutil.copytree(job / part, draft, dirs_exist_ok=True)
+        shutil.copy(job / "result.json", draft)
+        shutil.copy(job / "manifest.yaml", draft)
+        (draft / "serving").mkdir()
+        for name, file in modules.items():
+            code = file.read_text(encoding="utf-8").replace(
+                "from infersweep.serving", "from serving"
+            )
+            (draft / "serving" / name).write_text(code, encoding="utf-8")
+        (draft / "run.py").write_text(_RUN.format(session=session))
+        # A local version, as in 2.13.0+cpu, is not on PyPI.
+        pins = (f"{name}=={versions[name].partition('+')[0]}\n" for name in libraries)
+        (draft / "requirements.txt").write_text("".join(pins))
+        destination.mkdir(exist_ok=True)
+        for path in draft.iterdir():
+            shutil.move(path, destination)
+    return result
+
+
+def _usable_job(folder: Path) -> tuple[Path, Result]:
+    """A job's folder, or the job that a sweep recommends."""
+    if (folder / "sweep.json").exists():
+        results = {name: read_result(folder / name) for name in read_sweep(folder).jobs}
+        winners = [name for name, result in results.items() if result and result.recommended]
+        if len(winners) != 1:
+            raise InputError(
+                f"{folder} recommends {len(winners)} jobs. Name the folder of one: "
+                f"{listing(folder / name for name in winners or results)}."
+            )
+        folder /= winners[0]
+    if not (result := read_result(folder)):
+        raise InputError(f"{folder} is no finished job or sweep: it has no result.json.")
+    if result.status != "ok":
+        raise InputError(f"{result.job} is not usable ({result.status}): {result.reason}")
+    if not (folder / PIPELINE / DESCRIPTION).exists():
+        raise InputError(
+            f"{folder} has no {PIPELINE}/{DESCRIPTION}. An export runs with its run.py."
+        )
+    return folder, result

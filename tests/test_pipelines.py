@@ -1,0 +1,150 @@
+"""From examples to predictions and grades, around sessions that record what they are fed."""
+
+import json
+import pkgutil
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy.stats import spearmanr
+
+from infersweep.manifest import ImageRecipe
+from infersweep.serving.host import hiding, meets
+from infersweep.serving.pipeline import Prediction
+from infersweep.serving.spans import spans
+from infersweep.serving.tensors import TensorSpec
+from test_data import load_task, read
+
+
+class Recorder:
+    def __init__(self, respond, names=("input_ids", "attention_mask", "token_type_ids")):
+        self.inputs = dict.fromkeys(names, TensorSpec("float32"))
+        self.respond, self.calls = respond, []
+
+    def run(self, inputs):
+        self.calls.append(inputs)
+        return self.respond(inputs)
+
+
+def pipeline_of(task, shape, gears=()):
+    with hiding("torch"):
+        kind = pkgutil.resolve_name(task.imported_pipeline.name)
+    shapes, *fixed = (dict.fromkeys(task.inputs, one) for one in (shape, *gears))
+    return task.open(kind, task.setup(shapes, fixed))
+
+
+def test_rows_go_to_the_smallest_gear_and_filler_is_never_scored(models):
+    session = Recorder(lambda feed: {"logits": feed["attention_mask"][:, 3:5]})
+    pipeline = pipeline_of(load_task(models / "classifier"), (2, 8), gears=[(2, 8), (2, 5)])
+    texts = [("good",), ("good bad film a",), ("good bad",)]
+    predictions = list(pipeline.predict(session, texts))
+    assert [call["input_ids"].shape for call in session.calls] == [(2, 8), (2, 5)]
+    assert session.calls[0]["attention_mask"].sum(1).tolist() == [3, 6]
+    assert [prediction.length for prediction in predictions] == [3, 6, 4]
+
+
+def test_pairs_keep_their_segments_and_long_rows_are_cut(models):
+    session = Recorder(lambda feed: {"logits": np.zeros((1, 2))})
+    pipeline = pipeline_of(load_task(models / "classifier"), (1, 8))
+    predictions = list(pipeline.predict(session, [("good", "bad film"), ("good " * 9, "bad")]))
+    assert session.calls[0]["token_type_ids"].tolist() == [[0, 0, 0, 1, 1, 1]]
+    assert session.calls[1]["input_ids"].shape == (1, 8)
+    assert [prediction.truncated for prediction in predictions] == [False, True]
+
+
+@pytest.mark.parametrize(("version", "otherwise"), [("v2.0", ""), ("1.1", "the")])
+def test_an_answer_is_found_in_a_late_window(models, tmp_path, version, otherwise):
+    def paragraph(context):
+        return {"context": context, "qas": [{"question": "where", "answers": [{"text": "Rome"}]}]}
+
+    paragraphs = [paragraph("the film " * 40 + "in Rome a plot"), paragraph("the film")]
+    path = tmp_path / "squad.json"
+    path.write_text(json.dumps({"version": version, "data": [{"paragraphs": paragraphs}]}))
+    task, examples = load_task(models / "answerer"), read(models / "answerer", path)
+    pipeline = pipeline_of(task, (1, 16))
+    rome, first = pipeline.tokenizer.convert_tokens_to_ids(["rome", "[CLS]"])
+
+    def point_at_rome(feed):
+        logits = (feed["input_ids"] == rome) * 9.0 + (feed["input_ids"] == first)
+        return {"start_logits": logits, "end_logits": logits}
+
+    session = Recorder(point_at_rome)
+    predictions = list(pipeline.predict(session, examples.inputs))
+    assert [prediction.answer for prediction in predictions] == ["Rome", otherwise]
+    assert max(call["input_ids"].shape[1] for call in session.calls) == 16
+    assert task.grade(predictions, examples.labels).metrics == {"f1": 0.5, "exact_match": 0.5}
+
+
+def test_embeddings_are_pooled_as_the_model_says_and_without_padding(models, tmp_path):
+    folder = shutil.copytree(models / "embedder", tmp_path / "model")
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    modes = {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(modes))
+    session = Recorder(lambda feed: {"states": np.arange(1.0, 9).reshape(1, 8, 1)})
+    for source, expected in [(folder, [1, 3]), (models / "embedder", [2])]:
+        pipeline = pipeline_of(load_task(source), (1, 8), gears=[(1, 8)])
+        assert next(pipeline.predict(session, [("good",)])).answer == expected
+
+
+@pytest.mark.parametrize(
+    ("recipe", "corner", "centre"), [({"pad": True}, -1, 1), ({"crop": 0.5}, 1, 1), ({}, -1, 1)]
+)
+def test_an_image_is_fitted_as_the_manifest_says(models, recipe, corner, centre):
+    image = Image.new("L", (64, 32))
+    image.paste(255, (16, 0, 48, 32))
+    task = load_task(models / "resnet", image=ImageRecipe(mean=0.5, std=0.5, **recipe))
+    (row,) = pipeline_of(task, (1, 3, 8, 8)).encode(image)
+    assert row.arrays["pixel_values"][:, [0, 4], [0, 4]].tolist() == [[corner, centre]] * 3
+
+
+def test_an_exif_rotation_is_applied(models, tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 50, 4), np.uint8))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
+    pipeline = pipeline_of(load_task(models / "resnet"), (1, 3, 32, 32))
+    (rotated,), (upright,) = map(pipeline.encode, (tmp_path / "a.png", image.convert("RGB")))
+    np.testing.assert_array_equal(rotated.arrays["pixel_values"], upright.arrays["pixel_values"])
+
+
+@given(st.lists(st.tuples(st.sampled_from(["O", "PER", "LOC"]), st.integers(1, 3)), max_size=6))
+def test_spans_read_back_from_bio_and_bioes(runs):
+    bio, bioes, expected = [], [], []
+    for kind, length in runs:
+        if kind != "O":
+            expected.append((kind, len(bio), len(bio) + length - 1))
+        places = "S" if length == 1 else "B" + "I" * (length - 2) + "E"
+        bio += ["O" if kind == "O" else f"{'I' if n else 'B'}-{kind}" for n in range(length)]
+        bioes += ["O" if kind == "O" else f"{place}-{kind}" for place in places]
+    assert spans(bio) == spans(bioes) == expected
+
+
+@given(st.integers(0, 99))
+def test_each_examples_score_averages_to_the_metric(models, seed):
+    ours, gold = np.random.default_rng(seed).integers(0, 4, (2, 30)).tolist()
+    grades = load_task(models / "embedder").grade(list(map(Prediction, ours)), gold)
+    assert np.mean(grades.scores) == pytest.approx(spearmanr(ours, gold).statistic)
+    assert np.mean(grades.scores) == pytest.approx(grades.metrics["spearman"])
+    found, wanted = ([[("PER", n, n) for n in range(k)] for k in ks] for ks in (ours, gold))
+    grades = load_task(models / "tagger").grade(list(map(Prediction, found)), wanted)
+    f1 = 2 * sum(map(min, ours, gold)) / (sum(ours) + sum(gold))
+    assert (np.mean(grades.scores), grades.metrics["f1"]) == pytest.approx((f1, f1))
+
+
+def test_bare_tensors_agree_by_the_variance_explained(models):
+    agreement = load_task(models / "dense.onnx").agreement
+    assert agreement([[1.0, 3.0], [7, 8]], [[1.0, 3.0], [7, 8]]) == 1
+    assert agreement([[1.1, 2.9]], [[1.0, 3.0]]) == pytest.approx(0.99)
+    assert agreement([[1.0, 3.0], [7, 9]], [[1.0, 3.0], [7, 8]]) == 0.5
+    assert agreement([[float("nan"), 3.0]], [[1.0, 3.0]]) == 0
+
+
+def test_what_a_cpu_needs():
+    needs = ["avx2", "avx_vnni or avx512_vnni", "no avx512f", "no avx2"]
+    assert [meets({"avx2", "avx512_vnni"}, need) for need in needs] == [True, True, True, False]
+    assert not meets({"avx2"}, needs[1])
