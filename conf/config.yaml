@@ -33,6 +33,9 @@ quantization:               # null keeps the recipe's own choice; no effect unde
   reduce_range: null        # 7-bit weights, which cannot saturate on a CPU without VNNI
   operators: null           # the operator types to quantize, such as [MatMul]
   method: null              # how static_int8 finds ranges: minmax, entropy or percentile
+  fused: null               # fuse attention and norms first, as optimization=O2 does
+  keep_float: null          # the names of layers to leave alone
+  budget: null              # seconds after which `auto` starts no new candidate; default 180
 
 tuning:                     # for backends that search, such as tvm; the others run once
   trials: 0                 # measured candidates, for the whole model
@@ -61,7 +64,7 @@ dataset:
   label_column: null        # default: by name; `none` scores by agreement with the baseline
   labels: null              # the model's label for each of the data's, such as {0: POSITIVE}
 
-calibration:                # examples for static_int8; their labels are never read
+calibration:                # examples for static_int8 and auto; their labels are never read
   path: null                # those that are also scored are left out
   limit: 500
   seed: 0                   # null takes the first rows
@@ -87,6 +90,7 @@ measure:
   threads: null             # default: the physical cores that this process may use
   scope: model              # or pipeline: from the raw text or image to the answer
 
+contenders: false           # in place of one variant, those worth trying on every backend
 profile: false              # time each operator too, in a run of its own
 timeout: 1800               # seconds a job may take, outside tuning
 output_dir: null            # default: a new dated folder under outputs/

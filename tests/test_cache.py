@@ -1,3 +1,4 @@
+import os
 import pkgutil
 from dataclasses import replace
 
@@ -5,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infersweep import cache, steps
+from infersweep import cache, pruning, steps
+from infersweep.cli import main
 from infersweep.digests import digest
 from infersweep.steps import Step
 from infersweep.workers import Reply
@@ -56,6 +58,40 @@ def test_a_damaged_entry_is_rebuilt(build):
     (build(chain("a", "b")).folder / "file").write_text("")
     assert (build(chain("a", "b")).folder / "file").read_text() == "ab"
     assert build.made == ["b"]
+
+
+def test_an_entry_that_was_changed_in_place_is_rebuilt(build):
+    file = build(chain("a", "b")).folder / "file"
+    file.write_text("xy")
+    os.utime(file, (0, 0))  # a write moves the time, but a clock's tick may outlast this test
+    assert (build(chain("a", "b")).folder / "file").read_text() == "ab"
+
+
+def age(tmp_path, seconds):
+    for path in (tmp_path / "cache/steps").iterdir():
+        os.utime(path, (0, path.stat().st_mtime - seconds))
+
+
+def test_pruning_goes_by_age_or_size_and_breaks_no_sweep_folder(build, tmp_path):
+    cache.link_files(build(chain("a" * 1000, "b")).folder, tmp_path / "convert")
+    age(tmp_path, 100)
+    build(chain("c", "d"))
+    assert pruning.prune(tmp_path / "cache", 200, 10_000) == []
+    assert len(pruning.prune(tmp_path / "cache", 50, None)) == 2
+    assert len(pruning.prune(tmp_path / "cache", None, 300)) == 1
+    assert len(pruning.items(tmp_path / "cache")) == 1
+    assert (tmp_path / "convert/file").read_text() == "a" * 1000 + "b"
+
+
+def test_pruning_spares_what_a_running_sweep_uses(build, tmp_path):
+    build(chain("a", "b"))
+    age(tmp_path, 100)
+    with cache.in_use(tmp_path / "cache"):
+        used = build(chain("a", "c"))
+        assert len(pruning.prune(tmp_path / "cache", 0, None)) == 1
+        assert (used.folder / "file").read_text() == "ac"
+    assert main(["cache", "prune", f"cache_dir={tmp_path}/cache"]) == 0
+    assert pruning.items(tmp_path / "cache") == []
 
 
 SETTINGS = st.dictionaries(st.text(max_size=2), st.none() | st.integers() | st.text(max_size=2))

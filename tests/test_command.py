@@ -3,6 +3,7 @@
 import csv
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -87,6 +88,30 @@ def test_no_worker_outlives_the_command(tmp_path, arguments, stop):
     while any(map(is_running, pids.read_text().split())):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_with_the_server_down_results_are_kept_and_no_secret_is(
+    tmp_path, arguments, store, request
+):
+    with socket.socket() as reserved:  # bound and not listening, so it refuses
+        reserved.bind(("127.0.0.1", 0))
+        uri = f"http://me:s3cret@127.0.0.1:{reserved.getsockname()[1]}"
+        secrets = {"HF_TOKEN": "s3cret", "MLFLOW_TRACKING_TOKEN": "s3cret"}
+        down = infersweep(
+            tmp_path,
+            *arguments,
+            f"mlflow.tracking_uri='{uri}'",
+            MLFLOW_HTTP_REQUEST_MAX_RETRIES="0",
+            **secrets,
+        )
+    assert (down.returncode, "MLflow failed" in down.stderr) == (0, True)
+    files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"s3cret" in text for text in [*files, (down.stdout + down.stderr).encode()])
+    before = (tmp_path / "out/results.csv").read_bytes()
+    assert infersweep(tmp_path, *arguments, f"model.name={'m' * 10_000}").returncode == 2
+    assert infersweep(tmp_path, *arguments).returncode == 0
+    assert (tmp_path / "out/results.csv").read_bytes() == before
+    assert len(logged(store, request.node.name)) == 2
 
 
 def test_the_parent_imports_no_runtime(tmp_path, arguments):

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 
 import pandas
 import pyarrow
@@ -112,6 +115,24 @@ def test_class_numbers_in_another_order_are_matched_by_their_names(models, tmp_p
     table = pyarrow.table({"text": ["good", "bad"], "label": [0, 1]}, metadata=about)
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert read(models / "classifier", tmp_path / "a.parquet").labels == [1, 0]
+
+
+def test_a_hub_data_set_gives_its_validation_split_with_class_names(tmp_path):
+    script = """if True:
+        import datasets, pathlib
+        from infersweep import hub
+        kinds = datasets.Features(label=datasets.ClassLabel(names=["no", "yes"]))
+        for split, labels in {"train": [0, 0], "validation": [1]}.items():
+            rows = datasets.Dataset.from_dict({"label": labels}, kinds)
+            rows.to_parquet(f"owner/name/{split}.parquet")  # it loads a folder as it does the Hub's
+        from infersweep.tasks.formats import _arrow
+        print([record for _, record in _arrow("", hub.data_set("owner/name", None, None))])
+    """
+    env = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=env, text=True
+    )
+    assert output == "[{'label': NamedNumber(number=1, name='yes')}]\n"
 
 
 def test_a_limit_on_sorted_data_is_noted_and_a_seed_samples(models, tmp_path):

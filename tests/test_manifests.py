@@ -25,9 +25,9 @@ def test_commas_sweep_every_combination():
     ]
 
 
-@pytest.mark.parametrize("name", choices("experiment"))
+@pytest.mark.parametrize("name", sorted({*choices("experiment")} - {"optuna"}))
 def test_every_shipped_experiment_composes(name):
-    assert len(manifests(f"experiment={name}")) > 1
+    assert {m.mlflow.experiment for m in manifests(f"experiment={name}")} == {name}
 
 
 def test_an_override_replaces_an_experiments_axis():
@@ -101,7 +101,7 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models
         )
     )
     assert len(jobs) == 8
-    assert {job.name for job in jobs if not job.requested} == {"pytorch-1x8", "pytorch-1x16"}
+    assert {job.name for job in jobs if not job.requested_by} == {"pytorch-1x8", "pytorch-1x16"}
     assert {job.baseline for job in jobs if "1x8" in job.name} == {"pytorch-1x8"}
     assert "onnxruntime-avx2-per_channel_False-1x16" in {job.name for job in jobs}
 

@@ -161,13 +161,15 @@ def test_each_fault_costs_one_row(sweep, models, tmp_path):
         f"model.source={models}/dense.onnx",
         "input_shape=1x32",
         "backend=faulty",
-        "backend.fault=raise,abort,hang,wrong,undefined,slow",
-        "timeout=6",
+        "backend.fault=raise,abort,memory,disk,hang,wrong,undefined,slow",
+        "timeout=5",
     )
     outcomes = {job.removeprefix("faulty-fault_"): r for job, r in results.items()}
     for fault, status, reason in [
         ("raise", "failed", "the converter gave up"),
         ("abort", "failed", "crashed (Aborted)"),
+        ("memory", "failed", "for want of memory"),
+        ("disk", "failed", "No space left on device"),
         ("hang", "timeout", "Raise `timeout`"),
         ("wrong", "mismatch", "off the source's"),
         ("undefined", "mismatch", "NaN"),
@@ -179,6 +181,14 @@ def test_each_fault_costs_one_row(sweep, models, tmp_path):
     assert outcomes["onnxruntime"].recommended
     assert "chatter" in (tmp_path / "out/faulty-fault_raise/job.log").read_text()
     assert not any(map(is_running, (tmp_path / "out/faulty-fault_hang/pids").read_text().split()))
+
+
+def test_a_crash_in_a_shared_round_costs_only_the_job_at_fault(sweep, models):
+    overrides = "backend=faulty", "backend.fault=picky", "input_shape=1x32,2x32,3x32"
+    results = sweep(f"model.source={models}/dense.onnx", *overrides)
+    assert [job for job, result in results.items() if result.status != "ok"] == [
+        "faulty-fault_picky-2x32"
+    ]
 
 
 def test_weights_that_change_at_the_same_path_are_rebuilt(sweep, tmp_path):

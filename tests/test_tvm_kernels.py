@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs
 from infersweep.serving.tensors import RefusedError
-from infersweep_onnx.static import make_static
+from infersweep_onnx.rewrites import make_static
 from infersweep_tvm.assembly import assemble, compile_module
 from infersweep_tvm.graph import read_graph
 from infersweep_tvm.lowering import lower
@@ -251,6 +251,21 @@ def test_squeeze_and_excite_scales_inside_the_next_convolution(processor):
     assert "elementwise" not in check(model, processor)
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_clip_and_sum_fuse_into_the_convolution(mode):
+    model = model_of(
+        declare(x=(1, 3, 9, 8), r=(1, 5, 5, 4)),
+        f'c = Conv<auto_pad="{mode}", strides=[2, 2]>(x, w)',
+        "s = Sum(c, r, r)",
+        "k = Clip(s, low, high)",
+        "y = Max(k, r)",
+        w=(5, 3, 4, 3),
+        low=np.float32(0),
+        high=np.float32(6),
+    )
+    assert check(model) == ["convolution", "elementwise"]  # the second restores the layout
+
+
 def mixed_model():
     return model_of(
         declare(x=(2, 6, 40, 33)),
@@ -258,7 +273,8 @@ def mixed_model():
         "c = Conv<pads=[1, 1, 1, 1]>(n, w)",
         'r = Resize<mode="nearest">(c, , scales)',
         "a, b = Split<axis=1, num_outputs=2>(r)",
-        "s = Sin(a)",
+        'p = Pad<mode="reflect">(a, pads)',
+        "s = Sin(p)",
         "t = ConvTranspose<strides=[2, 2]>(b, wt)",
         "y = ReduceMax(t, axes)",
         "z = CumSum(s, last)",
@@ -269,6 +285,7 @@ def mixed_model():
         wt=(4, 3, 2, 2),
         scales=np.float32([1, 1, 2, 2]),
         axes=[2],
+        pads=[0, 0, 1, 2, 0, 0, 3, 0],
         last=np.int64(3),
     )
 

@@ -88,7 +88,8 @@ def test_static_int8_of_a_transformer_touches_only_its_weights_products(sweep, t
         assert (metrics["calibration_examples"], metrics["calibration_left_out"]) == (18, 3)
         assert metrics["output_cosine"] > 0.9
     nodes = onnx.load(tmp_path / "out/onnxruntime-static_int8/convert/model.onnx").graph.node
-    rounded = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    whole = {node.output[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    rounded = {node.output[0] for node in nodes if whole & {*node.input}}
     assert {"MatMul"} <= {n.op_type for n in nodes if rounded & {*n.input}} <= {"MatMul", "Gemm"}
     with pytest.raises(InputError, match="Every calibration example is also scored"):
         sweep(*texts, *overrides, f"calibration.path={tmp_path}/scored.tsv")

@@ -4,6 +4,8 @@ Every Hydra application in the environment imports this module, so it imports on
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -23,8 +25,9 @@ class WholeSweepLauncher(Launcher):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         configs = [self.loader.load_sweep_config(self.config, list(job)) for job in job_overrides]
-        self.task_function(*configs)
-        return [JobReturn(cfg=config, status=JobStatus.COMPLETED) for config in configs]
+        Path(self.config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # sweepers write there
+        pairs = zip_longest(configs, self.task_function(*configs))
+        return [JobReturn(cfg=c, status=JobStatus.COMPLETED, _return_value=v) for c, v in pairs]
 
 
 ConfigStore.instance().store(

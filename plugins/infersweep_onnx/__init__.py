@@ -9,7 +9,15 @@ LIBRARIES = ("onnx", "onnxruntime")
 
 
 def onnx_model(request: Request) -> Step:
-    """The source as an ONNX file, with its dynamic axes."""
+    """The source as an ONNX file with its dynamic axes, and with `exact` if that is asked for."""
+    if request.manifest.optimization == "exact":
+        return Step(
+            "infersweep_onnx.rewrites:make_exact", {"model": _plain(request)}, "onnx", LIBRARIES
+        )
+    return _plain(request)
+
+
+def _plain(request: Request) -> Step:
     arguments = {"source": request.source}
     if request.source.kind == "onnx":
         return Step("infersweep_onnx.files:adopt", arguments, "onnx", LIBRARIES)
@@ -18,6 +26,6 @@ def onnx_model(request: Request) -> Step:
 
 
 def static_model(request: Request, shapes: Shapes) -> Step:
-    """The same at these shapes, with its constants folded and its unread work removed."""
-    arguments = {"model": onnx_model(request), "shapes": shapes}
-    return Step("infersweep_onnx.static:make_static", arguments, "onnx", LIBRARIES)
+    """The source at these shapes, with its constants folded and its unread work removed."""
+    arguments = {"model": _plain(request), "shapes": shapes}
+    return Step("infersweep_onnx.rewrites:make_static", arguments, "onnx", LIBRARIES)

@@ -51,6 +51,12 @@ def rewritten(path: Path, level: str, without: Sequence[str] = ()) -> onnx.Model
         return onnx.load(Path(scratch, MODEL))
 
 
+def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    copies = onnx.GraphProto(node=nodes)  # some of them belong to the list that is emptied
+    del graph.node[:]
+    graph.node.extend(copies.node)
+
+
 def opset(model: onnx.ModelProto) -> int | None:
     return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
 

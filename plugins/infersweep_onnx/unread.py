@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from infersweep.serving.tensors import Shape
-from infersweep_onnx.files import opset
+from infersweep_onnx.files import opset, replace_nodes
 
 _ELEMENTWISE = (
     *("Abs", "Add", "And", "Cast", "Clip", "Div", "Elu", "Equal", "Erf", "Exp", "Gelu", "Greater"),
@@ -25,6 +25,7 @@ _ELEMENTWISE = (
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 _OLDEST_OPSET = 10  # Slice takes its bounds as inputs from here on
 _SMALL = 1024
+_DYNAMIC = 2**31 - 1  # stands for any size
 
 
 class Window(NamedTuple):
@@ -34,7 +35,7 @@ class Window(NamedTuple):
 
 
 def drop_unread_work(model: onnx.ModelProto) -> None:
-    """Rewrites a model with static shapes, in place."""
+    """Rewrites a model in place. Of a dynamic axis, it can keep only the first element."""
     nodes = model.graph.node
     has_subgraphs = any(a.HasField("g") for node in nodes for a in node.attribute)
     if (opset(model) or 0) >= _OLDEST_OPSET and not has_subgraphs:
@@ -45,7 +46,7 @@ class _Narrowing:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = model.graph
         self.opset = opset(model) or 0
-        self.shapes = _static_shapes(model)
+        self.shapes = _shapes(model)
         self.constants = {
             tensor.name: numpy_helper.to_array(tensor)
             for tensor in self.graph.initializer
@@ -89,9 +90,8 @@ class _Narrowing:
                 else:
                     node = helper.make_node("Identity", node.input[:1], node.output)
             nodes.append(node)
-        rewritten = onnx.GraphProto(node=nodes)
-        del self.graph.node[:], self.graph.value_info[:]
-        self.graph.node.extend(rewritten.node)
+        replace_nodes(self.graph, nodes)
+        del self.graph.value_info[:]
 
     def _window_read(self, node: onnx.NodeProto) -> Window | None:
         bounds = [self.constants.get(name) for name in node.input[1:]]
@@ -108,6 +108,7 @@ class _Narrowing:
             start, stop, axis, step = numbers + [0, 1][len(numbers) - 2 :]
             start, stop, _ = slice(start, stop).indices(shape[axis])
         is_part = step == 1 and 0 < stop - start < shape[axis]
+        is_part &= shape[axis] != _DYNAMIC or (start, stop) == (0, 1)
         return Window(axis % len(shape), start, stop) if is_part else None
 
     def _input_axes(self, node: onnx.NodeProto, axis: int) -> dict[int, int]:
@@ -128,7 +129,7 @@ class _Narrowing:
         if kind in ("LayerNormalization", "Softmax", "LogSoftmax"):
             default = 1 if "Softmax" in kind and self.opset < 13 else -1
             return broadcast if axis < _attribute(node, "axis", default) % len(out) else {}
-        if kind in _REDUCTIONS and len(shapes[0]) == len(out):
+        if kind in _REDUCTIONS and len(shapes[0]) == len(out) and out[axis] != _DYNAMIC:
             return {0: axis}  # a kept axis longer than 1 was not reduced
         if kind == "MatMul" and min(map(len, shapes.values())) >= 2:
             return (
@@ -136,7 +137,7 @@ class _Narrowing:
             )
         if kind == "Transpose":
             return {0: _attribute(node, "perm", range(len(out))[::-1])[axis]}
-        if kind == "Reshape":
+        if kind == "Reshape" and _DYNAMIC not in (*shapes[0], *out):
             for own, size in enumerate(shapes[0]):
                 if size == out[axis] and math.prod(shapes[0][:own]) == math.prod(out[:axis]):
                     return {0: own}
@@ -156,7 +157,7 @@ def _attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
-def _static_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
+def _shapes(model: onnx.ModelProto) -> dict[str, Shape]:
     """Inferred on a copy that has large weights as inputs, which is quick and fits in protobuf."""
     graph = model.graph
     small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= _SMALL]
@@ -169,11 +170,11 @@ def _static_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
         graph.node, "outline", [*graph.input, *weights], graph.output, small
     )
     inferred = onnx.shape_inference.infer_shapes(
-        helper.make_model(outline, opset_imports=model.opset_import)
+        helper.make_model(outline, opset_imports=model.opset_import), data_prop=True
     ).graph
     shapes = {tensor.name: tuple(tensor.dims) for tensor in small}
     for value in (*inferred.input, *inferred.value_info, *inferred.output):
         tensor = value.type.tensor_type
-        if tensor.HasField("shape") and all(dim.dim_value for dim in tensor.shape.dim):
-            shapes[value.name] = tuple(dim.dim_value for dim in tensor.shape.dim)
+        if tensor.HasField("shape"):
+            shapes[value.name] = tuple(dim.dim_value or _DYNAMIC for dim in tensor.shape.dim)
     return shapes

@@ -15,7 +15,7 @@ from infersweep.isolation import report_progress
 from infersweep.onnx_file import graph_inputs
 from infersweep.serving.tensors import Arrays
 from infersweep_onnx import MODEL
-from infersweep_onnx.files import opset, rewritten, save
+from infersweep_onnx.files import opset, replace_nodes, rewritten, save
 
 RANGES, OPERATORS = "ranges.json", "operators.json"
 PRODUCTS = ("MatMul", "Gemm")
@@ -85,9 +85,7 @@ def _branch_before(graph: onnx.GraphProto, operators: Sequence[str]) -> None:
                 branched.add(value)
                 nodes.append(onnx.helper.make_node("Identity", [value], node.input[:1]))
         nodes.append(node)
-    ordered = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(ordered.node)
+    replace_nodes(graph, nodes)
 
 
 class _One:

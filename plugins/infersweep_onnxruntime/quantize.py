@@ -1,7 +1,6 @@
 """Int8, with activations scaled on each call or by calibrated ranges."""
 
 import json
-import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +16,10 @@ from infersweep.errors import UnsupportedError, suggest
 from infersweep.onnx_file import read_onnx
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
+from infersweep_onnx.files import save
 from infersweep_onnxruntime.calibrate import OPERATORS, PRODUCTS, RANGES
 from infersweep_onnxruntime.recipes import Recipe
+from infersweep_onnxruntime.tables import quantize_tables
 
 _INT8_OPERATORS = ("Quantize", "Integer", "QLinear", "QAttention", "QGemm", "QEmbed")
 
@@ -51,12 +52,25 @@ def _quantizing(
     model: Path, out: Path, recipe: Recipe, operators: Collection[str]
 ) -> Iterator[dict[str, Any]]:
     """Gives the arguments that both quantizers take, and checks what they leave."""
+    graph = onnx.load(model / MODEL)
+    layers = {node.name for node in graph.graph.node}
+    for name in set(recipe.keep_float) - layers:
+        raise UnsupportedError(f"The graph has no layer {name}. {suggest(name, layers)}")
+    tables, left = 0, list(operators)
+    if recipe.tables_by_row and "Gather" in recipe.operators:
+        tables = quantize_tables(graph.graph, recipe.keep_float)
+        left = [name for name in left if name != "Gather"]
     with TemporaryDirectory(dir=out) as scratch:  # the quantizer writes beside its input
-        shutil.copytree(model, scratch, dirs_exist_ok=True)
+        save(graph, Path(scratch))
+        del graph
         yield {
             "model_input": Path(scratch, MODEL),
             "model_output": out / MODEL,
-            "op_types_to_quantize": list(operators),
+            "op_types_to_quantize": left or ["nothing"],  # to it, an empty list means all
+            # The dynamic quantizer makes a MatMul of each Gemm, and renames it.
+            "nodes_to_exclude": [
+                name + end for name in recipe.keep_float for end in ("", "_MatMul")
+            ],
             "per_channel": recipe.per_channel,
             "reduce_range": recipe.reduce_range,
             "weight_type": QuantType.QInt8 if recipe.signed_weights else QuantType.QUInt8,
@@ -68,7 +82,7 @@ def _quantizing(
                 "DefaultTensorType": onnx.TensorProto.FLOAT,
             },
         }
-    if _int8_operators(out) <= _int8_operators(model):
+    if not tables and _int8_operators(out) <= _int8_operators(model):
         raise UnsupportedError(
             f"Nothing to quantize: the graph has no fp32 weights in {', '.join(operators)}."
         )

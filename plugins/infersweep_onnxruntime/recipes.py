@@ -10,6 +10,8 @@ class Recipe(Record):
     signed_weights: bool = True
     per_channel: bool = True
     reduce_range: bool = False
+    tables_by_row: bool = False
+    keep_float: tuple[str, ...] = ()
     computed_products: bool = True
     """Whether a MatMul without weights, as in attention, is quantized too."""
     operators: tuple[str, ...] = (
@@ -34,6 +36,11 @@ PRESETS = {
 def recipe_for(quantization: Quantization, cpu: Cpu) -> Recipe:
     # Dynamic int8 convolutions are several times slower than fp32 ones.
     operators = tuple(op for op in Recipe().operators if op not in ("Conv", "Transpose"))
-    ours = Recipe(reduce_range=cpu.saturates_int8, computed_products=False, operators=operators)
-    overrides = quantization.model_dump(exclude={"name", "method"}, exclude_none=True)
+    ours = Recipe(
+        reduce_range=cpu.saturates_int8,
+        computed_products=False,
+        tables_by_row=True,
+        operators=operators,
+    )
+    overrides = quantization.model_dump(include=set(Recipe.model_fields), exclude_none=True)
     return PRESETS.get(quantization.name, ours).replace(**overrides)

@@ -16,6 +16,7 @@ class OpenVino(Backend):
     extra = "openvino"
     fixes_shapes = True
     supports: ClassVar = {
+        "optimization": ["none", "exact"],
         "quantization": ["none", "static_int8"],
         "precision": ["fp32", "fp16", "bf16"],
     }
@@ -25,9 +26,12 @@ class OpenVino(Backend):
         arguments = {"model": onnx_model(request), "halve": manifest.precision == "fp16"}
         model = self.step("infersweep_openvino.build:convert", arguments)
         if request.calibration:
-            if quantization.operators or quantization.method == "entropy":
+            if (
+                quantization.beyond("per_channel", "reduce_range", "method")
+                or quantization.method == "entropy"
+            ):
                 raise UnsupportedError(
-                    "NNCF takes no quantization.operators and no method=entropy."
+                    "NNCF takes only per_channel, reduce_range, and method=minmax or percentile."
                 )
             if manifest.precision == "fp16":
                 raise UnsupportedError("openvino has no int8 together with precision=fp16.")

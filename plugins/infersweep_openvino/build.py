@@ -15,7 +15,14 @@ from infersweep_openvino.session import DESCRIPTION, MODEL, openvino
 
 
 def convert(out: Path, *, model: Path, halve: bool) -> None:
-    converted = openvino.Core().read_model(model / ONNX_MODEL)
+    try:
+        converted = openvino.Core().read_model(model / ONNX_MODEL)
+    except RuntimeError as error:
+        print(error)
+        cause = " ".join(str(error).rpartition("Summary:")[2].replace("--", "").split())[:200]
+        raise UnsupportedError(
+            f"OpenVINO cannot read it ({cause}). Use backend=onnxruntime."
+        ) from None
     for output in converted.outputs:  # one name each, and that the file's
         output.set_names({output.node.friendly_name.removesuffix("/sink_port_0")})
     openvino.save_model(converted, out / MODEL, compress_to_fp16=halve)

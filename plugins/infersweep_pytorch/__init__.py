@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from infersweep.backend import Backend, Request
 from infersweep.errors import UnsupportedError
-from infersweep.manifest import Quantization
 from infersweep.steps import Step
 
 
@@ -25,7 +24,7 @@ class PyTorch(Backend):
         manifest, quantization = request.manifest, request.manifest.quantization
         model = self.step("infersweep_pytorch.build:gather", {"source": request.source})
         if quantization.name != "none":
-            if quantization.replace(per_channel=None) != Quantization(name="dynamic_int8"):
+            if quantization.beyond("per_channel"):
                 raise UnsupportedError("Of quantization's fields, pytorch takes only per_channel.")
             if manifest.precision != "fp32" or manifest.optimization != "none":
                 raise UnsupportedError("pytorch's dynamic_int8 runs only eagerly, and beside fp32.")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from typing import ClassVar
 
 from infersweep.backend import Backend, Request
 from infersweep.cache import SEARCHES
@@ -28,6 +29,7 @@ class Tvm(Backend):
     fixes_shapes = True
     options = TvmOptions
     tunes = True
+    supports: ClassVar = {"optimization": ["none", "exact"]}  # it always applies those rewrites
 
     def plan(self, request: Request) -> Step:
         _require_compiler()

@@ -93,13 +93,19 @@ class _ModuleWriter:
             for number, tensor in enumerate(program.inputs.values())
         }
         inputs = list(self._values.values())
+
+        def adopt(function: Any) -> Any:
+            return builder.add_func(program.functions[function.name_hint], function.name_hint)
+
         with builder.function(name):
             with builder.dataflow():
                 for step in program.steps:
                     if isinstance(step, Launch):
                         expr = self._launch(step)
                     else:
-                        expr = with_arguments(step.expr, iter(self._dense(step.inputs)).__next__)
+                        expr = with_arguments(
+                            step.expr, iter(self._dense(step.inputs)).__next__, adopt
+                        )
                     self._values[step.output] = builder.emit(expr)
                 result = builder.emit_output(relax.Tuple(self._dense(program.outputs.values())))
             builder.emit_func_output(result, params=[*inputs, *self._parameters.values()])

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import index_limits
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.library import from_onnx, relax, tirx, tvm
-
-_USE_ANOTHER = "Run this model with backend=onnxruntime."
+from infersweep_tvm.importer import USE_ANOTHER, import_onnx
+from infersweep_tvm.library import relax, tirx, tvm
 
 
 @dataclass(eq=False)
@@ -53,12 +52,15 @@ class Graph:
     """Each after its arguments."""
     index_limits: dict[str, int]
     """For inputs that index a table, its rows."""
+    functions: dict[str, Any]
+    """The loops that the importer wrote itself, as for Pad."""
 
 
 def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
     """`shared` may swap a constant for an equal one that is already in memory."""
     model = onnx.load(path)
-    main = _import(model)
+    module = import_onnx(model)
+    main = module["main"]
     known = {var: Node("input", [], *_type_of(var)) for var in main.params}
 
     def node_for(expr: Any) -> Node:
@@ -71,26 +73,31 @@ def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
 
     for binding in (binding for block in main.body.blocks for binding in block.bindings):
         if isinstance(binding, relax.MatchCast) or isinstance(binding.value, relax.If):
-            raise UnsupportedError(f"Its shapes or branches depend on the data. {_USE_ANOTHER}")
+            raise UnsupportedError(f"Its shapes or branches depend on the data. {USE_ANOTHER}")
         known[binding.var] = node_for(binding.value)
     result = node_for(main.body.body)
     names = [output.name for output in model.graph.output]
     outputs = dict(zip(names, result.args if len(names) > 1 else [result], strict=True))
     inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
     nodes = _in_order([*inputs.values(), *outputs.values()])
-    return Graph(inputs, outputs, nodes, index_limits(model.graph))
+    functions = {
+        name.name_hint: f for name, f in module.functions_items() if name.name_hint != "main"
+    }
+    return Graph(inputs, outputs, nodes, index_limits(model.graph), functions)
 
 
-def with_arguments(expr: Any, next_argument: Callable[[], Any]) -> Any:
-    """The same Relax expression on other tensors."""
+def with_arguments(expr: Any, next_argument: Callable[[], Any], adopt: Callable[[Any], Any]) -> Any:
+    """The same Relax expression on other tensors, with each function that it calls adopted."""
+    if isinstance(expr, tvm.ir.GlobalVar):
+        return adopt(expr)
     if isinstance(expr, relax.Var | tvm.ir.GenericConst) and not _is_number(expr):
         return next_argument()
     if isinstance(expr, relax.Tuple):
-        return relax.Tuple([with_arguments(part, next_argument) for part in expr.fields])
+        return relax.Tuple([with_arguments(part, next_argument, adopt) for part in expr.fields])
     if isinstance(expr, relax.TupleGetItem):
         return relax.TupleGetItem(next_argument(), expr.index)
     if isinstance(expr, relax.Call):
-        arguments = [with_arguments(argument, next_argument) for argument in expr.args]
+        arguments = [with_arguments(argument, next_argument, adopt) for argument in expr.args]
         return relax.Call(expr.op, arguments, expr.attrs, expr.ty_args)
     return expr
 
@@ -109,24 +116,12 @@ def _is_number(expr: Any) -> bool:
     return isinstance(expr.ty, tvm.ir.PrimType)
 
 
-def _import(model: onnx.ModelProto) -> Any:
-    try:
-        module = from_onnx(model)
-    except tvm.error.OpNotImplemented as error:
-        names = str(error).rpartition(": ")[2]
-        raise UnsupportedError(f"TVM has no {names}. {_USE_ANOTHER}") from None
-    passes = relax.transform
-    return tvm.transform.Sequential(
-        [passes.DecomposeOpsForInference(), passes.FoldConstant(), passes.CanonicalizeBindings()]
-    )(module)["main"]
-
-
 def _type_of(expr: Any) -> tuple[Shape, str]:
     if not isinstance(expr.ty, relax.TensorType):
         return (), "tuple"
     sizes = getattr(expr.ty.shape, "values", None)
     if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
-        raise UnsupportedError(f"Its shapes depend on the data. {_USE_ANOTHER}")
+        raise UnsupportedError(f"Its shapes depend on the data. {USE_ANOTHER}")
     return tuple(map(int, sizes)), str(expr.ty.dtype)
 
 

@@ -8,9 +8,9 @@ with hiding("torch"):
     import tvm
     import tvm_ffi
     from tvm import relax, s_tir, tirx
-    from tvm.relax.frontend.onnx import from_onnx
+    from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 Expr: TypeAlias = Any
 """A TIR expression, or a Python number where the value is known."""
 
-__all__ = ["Expr", "from_onnx", "relax", "s_tir", "tirx", "tvm", "tvm_ffi"]
+__all__ = ["Expr", "ONNXGraphImporter", "relax", "s_tir", "tirx", "tvm", "tvm_ffi"]

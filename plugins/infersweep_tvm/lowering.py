@@ -24,7 +24,7 @@ def lower(graph: Graph) -> Program:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.program = Program(index_limits=graph.index_limits)
+        self.program = Program(index_limits=graph.index_limits, functions=graph.functions)
         self.views: dict[Node, View] = {}
         self.copies: dict[tuple[Node, Layout], View] = {}
         groups = fuse(graph, {node for node in graph.nodes if rules.rule_for(node)})

@@ -56,6 +56,8 @@ class Program:
     outputs: dict[str, View] = field(default_factory=dict)
     steps: list[Launch | Stock] = field(default_factory=list)
     index_limits: dict[str, int] = field(default_factory=dict)
+    functions: dict[str, Any] = field(default_factory=dict)
+    """Those that stock operators call."""
 
     @property
     def launches(self) -> list[Launch]:

@@ -13,9 +13,10 @@ from infersweep import stats
 from infersweep.digests import library_version
 from infersweep.errors import JobError
 from infersweep.executor import Executor
+from infersweep.naming import options_of
 from infersweep.plan import Job
-from infersweep.result import Result, Variant, write_result
-from infersweep.scores import Scores, against_baseline
+from infersweep.result import CHANGED, Result, Variant, write_result
+from infersweep.scores import Scores, against_baseline, changed_answers
 from infersweep.sessions import Round
 from infersweep.steps import Facts, Step
 
@@ -50,6 +51,9 @@ class Attempt:
         job, manifest, metrics = self.job, self.job.manifest, dict(self.metrics)
         if self.scores:
             metrics |= against_baseline(job.task, self.scores, baseline.scores, manifest.lossy)
+        if self.scores and baseline.scores:
+            changed = changed_answers(job, self.scores, baseline.scores)
+            (job.folder / "benchmark" / CHANGED).write_text(json.dumps(changed))
         rounds = [] if self.error else [round_.samples for round_ in self.rounds]
         if rounds:
             first_shape = next(iter(job.request.shapes.values()), ())
@@ -61,7 +65,7 @@ class Attempt:
         result = Result(
             job=job.name,
             baseline=job.baseline,
-            requested=job.requested,
+            requested=bool(job.requested_by),
             cohort=job.cohort,
             variant=Variant(
                 backend=manifest.backend.name,
@@ -70,6 +74,7 @@ class Attempt:
                 precision=manifest.precision,
                 tuning_trials=manifest.tuning.trials,
             ),
+            options=options_of(manifest),
             lossy=manifest.lossy,
             goal=manifest.goal,
             status=self.error.status if self.error else "ok",

@@ -66,7 +66,7 @@ def _sweep(overrides: Sequence[str]) -> int:
     shown = outcome.folder
     if shown.is_relative_to(shown.cwd()):
         shown = shown.relative_to(shown.cwd())
-    print(f"\nResults: {shown}")
+    print(f"\nResults: {shown}; its report.html has the charts.")
     again = f"Run the same command with output_dir={shown}"
     if outcome.tracking_error:
         print(f"MLflow failed: {outcome.tracking_error}\n{again} to log them.", file=sys.stderr)

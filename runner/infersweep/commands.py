@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -54,6 +54,49 @@ def export(words: Sequence[str]) -> int:
     return 0
 
 
+def report(words: Sequence[str]) -> int:
+    """SWEEP_DIR...: one table and page for one sweep or several"""
+    parser = ArgumentParser("infersweep report")
+    parser.add_argument("sweeps", nargs="+", type=Path)
+    parser.add_argument("--output", type=Path, help="default: in the one sweep's folder, or here")
+    arguments = parser.parse_args(words)
+
+    from infersweep.report.joining import join
+    from infersweep.report.page import PAGE, write_page
+    from infersweep.table import print_verdicts
+
+    verdicts, folders = join(arguments.sweeps)
+    if not verdicts:
+        raise infersweep.InputError("No job has finished yet. Run the sweep again to go on.")
+    page = arguments.output or (Path() if arguments.sweeps[1:] else arguments.sweeps[0]) / PAGE
+    page = page if page.suffix == ".html" else page / PAGE
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_page(page, verdicts, folders)
+    print_verdicts(verdicts)
+    print(f"\nPage: {page}")
+    return 0
+
+
+def compare(words: Sequence[str]) -> int:
+    """OLD_SWEEP_DIR NEW_SWEEP_DIR: a Markdown table, and exit 1 on a regression"""
+    from infersweep import comparison
+
+    parser = ArgumentParser("infersweep compare", formatter_class=ArgumentDefaultsHelpFormatter)
+    parser.add_argument("old", type=Path)
+    parser.add_argument("new", type=Path)
+    share = partial(_amount, {"": 1, "%": 0.01})
+    parser.add_argument(
+        "--max-slowdown", type=share, default=comparison.MAX_SLOWDOWN, help="a share"
+    )
+    parser.add_argument("--max-loss", type=share, default=comparison.MAX_LOSS, help="of the score")
+    arguments = parser.parse_args(words)
+    changes = comparison.compare(
+        arguments.old, arguments.new, arguments.max_slowdown, arguments.max_loss
+    )
+    print(comparison.markdown(changes))
+    return int(any(change.regressed for change in changes))
+
+
 def cache(words: Sequence[str]) -> int:
     """[list|prune]: what the cache holds, or free it"""
     from infersweep import pruning
@@ -80,12 +123,12 @@ def cache(words: Sequence[str]) -> int:
 
 
 def _amount(units: Mapping[str, float], text: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", text.lower())
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z%]*)", text.lower())
     if not match or match[2] not in units:
         raise ArgumentTypeError(f"give a number and one of {', '.join(filter(None, units))}")
     return float(match[1]) * units[match[2]]
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
-    command.__name__: command for command in (inspect, predict, export, cache)
+    command.__name__: command for command in (inspect, predict, export, report, compare, cache)
 }

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -34,27 +36,61 @@ def choices(group: str) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
+@dataclass(frozen=True)
+class Batch:
+    manifests: list[Manifest]
+    searched_keys: frozenset[str]
+    """The keys that a sweeper such as Optuna's varies. Empty for a grid, which is one batch."""
+
+
 def compose(overrides: Sequence[str], default_output: Path) -> list[Manifest]:
-    """One manifest for each combination."""
+    """One manifest for each combination of a grid."""
     manifests: list[Manifest] = []
 
-    def task(*configs: DictConfig) -> None:
-        manifests.extend(_manifest(config, default_output) for config in configs)
+    def collect(batch: Batch) -> list[float]:
+        manifests.extend(batch.manifests)
+        return []
+
+    launch(overrides, default_output, collect)
+    return manifests
+
+
+def launch(
+    overrides: Sequence[str], default_output: Path, run: Callable[[Batch], Sequence[float]]
+) -> None:
+    """Hands `run` each batch that Hydra's sweeper asks for, and hands back what they cost."""
+    launched = False
+
+    def task(*configs: DictConfig) -> Sequence[float]:
+        nonlocal launched
+        launched, sweeper = True, configs[0].hydra.sweeper
+        searched = {**(sweeper.params or {}), **{k: 0 for k, n in counts.items() if n != 1}}
+        keys = frozenset(() if sweeper._target_.endswith("BasicSweeper") else searched)
+        return run(Batch([_manifest(config, default_output) for config in configs], keys))
 
     _register_groups()
-    arguments = _checked(overrides)
+    arguments, counts = _checked(overrides)
     # Hydra saves the raw overrides, passwords included, so its folder is not kept.
-    with TemporaryDirectory() as scratch, initialize_config_dir(str(CONF), version_base="1.3"):
-        hydra = GlobalHydra.instance().hydra
-        assert hydra is not None
+    with TemporaryDirectory() as scratch, _own_hydra() as hydra:
         try:
             arguments.append(f"hydra.sweep.dir='{scratch}'")
             hydra.multirun("config", task, arguments, with_log_configuration=False)
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error) from None
-    if not manifests:
+    if not launched:
         raise InputError("This launcher runs jobs in other processes. Leave out hydra/launcher.")
-    return manifests
+
+
+@contextmanager
+def _own_hydra() -> Iterator[Any]:
+    """The caller may be a Hydra application itself."""
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            yield GlobalHydra.instance().hydra
+    finally:
+        GlobalHydra.instance().hydra = callers
 
 
 def _manifest(config: DictConfig, default_output: Path) -> Manifest:
@@ -89,22 +125,24 @@ def _register_experiment(path: Path, name: str) -> None:
     ConfigStore.instance().store(name, content, group="experiment", package="_global_")
 
 
-def _checked(overrides: Sequence[str]) -> list[str]:
-    arguments, counts = [], dict[str, int]()
+def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
+    """The overrides as Hydra needs them, and how many values each key takes."""
+    arguments, counts, is_grid = [], dict[str, int](), "hydra/sweeper=" not in str(overrides)
     for override in overrides:
         key, _, value = override.partition("=")
         if key.lstrip("+") == "experiment":
             name = _experiment(value)
             node = ConfigStore.instance().repo.get("experiment", {}).get(f"{name}.yaml")
             axes = node and OmegaConf.select(node.node, "hydra.sweeper.params")
+            is_grid &= not node or "hydra/sweeper" not in str(node.node.defaults)
             counts = {k: checked(f"{k}={v}")[1] for k, v in (axes or {}).items()} | counts
             arguments.append(f"experiment={name}")
         else:
             argument, counts[key] = checked(override)
             arguments.append(argument)
-    if (jobs := math.prod(counts.values())) > MAX_JOBS:
+    if is_grid and (jobs := math.prod(counts.values())) > MAX_JOBS:
         raise InputError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
-    return arguments
+    return arguments, counts
 
 
 def _experiment(value: str) -> str:
@@ -123,6 +161,8 @@ def _explained(error: Exception) -> InputError:
     while cause.__cause__:
         cause = cause.__cause__
     if isinstance(cause, MissingConfigException):
+        if cause.missing_cfg_file == "hydra/sweeper/optuna":
+            return InputError("Optuna is not installed: pip install 'infersweep[optuna]'")
         group, _, name = (cause.missing_cfg_file or "").partition("/")
         if group in GROUPS:
             advice = suggest(name, choices(group))

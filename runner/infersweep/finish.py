@@ -1,4 +1,4 @@
-"""Finishes a sweep from its files: the verdict, results.csv and MLflow."""
+"""Finishes a sweep from its files: the verdict, results.csv, the page and MLflow."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import Any
 from infersweep.errors import JobError, without_secrets
 from infersweep.judge import Verdict, judge, succeeded
 from infersweep.manifest import Mlflow
-from infersweep.result import read_result, read_sweep, write_result
+from infersweep.report.page import PAGE, write_page
+from infersweep.result import read_results, write_result
 from infersweep.spreadsheet import write_table
 from infersweep.table import rows
 from infersweep.workers import Call, Workers
@@ -16,13 +17,13 @@ TRACKING_TIMEOUT = 900
 
 
 def finish(folder: Path) -> list[Verdict]:
-    found = (read_result(folder / job) for job in read_sweep(folder).jobs)
-    verdicts = judge([result for result in found if result])
+    verdicts = judge(read_results(folder))
     results = [result for verdict in verdicts for result in verdict.results]
     for result in results:
         write_result(folder / result.job, result)
     if results:
         write_table(folder / "results.csv", rows(results))
+        write_page(folder / PAGE, verdicts, {result.job: folder / result.job for result in results})
     return verdicts
 
 

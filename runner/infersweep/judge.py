@@ -8,6 +8,7 @@ from infersweep import stats
 from infersweep.result import Result
 
 MOST_TRUNCATED = 0.05
+_WORST_HIT = 100
 MOST_BUSY = 0.08
 
 
@@ -37,6 +38,15 @@ def succeeded(verdicts: Sequence[Verdict]) -> bool:
         and any(result.status == "ok" and result.requested for result in results)
         and all(verdict.winner for verdict in verdicts)
     )
+
+
+def cost(result: Result | None) -> float:
+    """Its share of the baseline's time. A miss costs more than any hit, and a failure the most."""
+    if not result or "speedup" not in result.metrics:
+        return 3 * _WORST_HIT
+    if any(_shortfalls(result)):
+        return _WORST_HIT * (2 - min(1, result.metrics.get("retention", 0)))
+    return min(1 / result.metrics["speedup"], _WORST_HIT * 0.99)
 
 
 def _judge_cohort(cohort: list[Result]) -> Verdict:

@@ -5,7 +5,7 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -69,21 +69,29 @@ def _is_sibling(core: int) -> bool:
     return path.exists() and int(path.read_text().replace("-", ",").split(",")[0]) != core
 
 
-def pin_threads(cores: Sequence[int]) -> None:
-    """Gives each of a runtime's threads a core, the busiest first. Call it after a first run.
+def pin_threads(cores: Sequence[int], work: Callable[[], object]) -> None:
+    """Does the work, then gives a core to each thread that it kept busy, the busiest first.
 
     The caller gets the first core only if no other thread needs it, and stays free: a thread that
     it starts later would inherit a single core.
     """
-    seconds = {}
-    for task in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # it has ended
-            seconds[int(task.name)] = time.clock_gettime(~int(task.name) << 3 | _THREAD_CLOCK)
-    del seconds[threading.get_native_id()]
+    before = _thread_seconds()
+    work()
+    seconds = {thread: now - before.get(thread, 0) for thread, now in _thread_seconds().items()}
     busiest = sorted(seconds, key=seconds.__getitem__, reverse=True)
     for thread, core in zip(busiest, cycle([*cores[1:], cores[0]])):
         with suppress(ProcessLookupError):
             os.sched_setaffinity(thread, {core})
+
+
+def _thread_seconds() -> dict[int, float]:
+    """The CPU time of this process's other threads."""
+    seconds = {}
+    for thread in {int(task.name) for task in Path("/proc/self/task").iterdir()}:
+        with suppress(OSError):  # it has ended
+            seconds[thread] = time.clock_gettime(~thread << 3 | _THREAD_CLOCK)
+    del seconds[threading.get_native_id()]
+    return seconds
 
 
 def busy_seconds(cores: Sequence[int]) -> float:

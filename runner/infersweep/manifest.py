@@ -99,16 +99,23 @@ class BackendChoice(Record):
 
 class Quantization(Record):
     name: Literal[
-        "none", "dynamic_int8", "static_int8", "arm64", "avx2", "avx512", "avx512_vnni"
+        "none", "dynamic_int8", "static_int8", "auto", "arm64", "avx2", "avx512", "avx512_vnni"
     ] = "none"
     per_channel: bool | None = None
     reduce_range: bool | None = None
     operators: Names | None = None
     method: Literal["minmax", "entropy", "percentile"] | None = None
+    fused: bool | None = None
+    keep_float: Names | None = None
+    budget: PositiveFloat | None = None
 
     @property
     def calibrated(self) -> bool:
-        return self.name == "static_int8"
+        return self.name in ("static_int8", "auto")
+
+    def beyond(self, *fields: str) -> list[str]:
+        """The other fields that are set."""
+        return list(self.model_dump(exclude={"name", *fields}, exclude_none=True))
 
 
 class Tuning(Record):
@@ -190,7 +197,7 @@ class Mlflow(Record):
 class Manifest(Record):
     model: Model
     backend: BackendChoice
-    optimization: Literal["none", "O1", "O2", "O3", "all", "compile"]
+    optimization: Literal["none", "O1", "O2", "O3", "all", "exact", "compile"]
     quantization: Quantization
     precision: Literal["fp32", "fp16", "bf16"]
     device: Literal["cpu"]
@@ -203,6 +210,7 @@ class Manifest(Record):
     reference: dict[Literal["checkpoint", "onnx"], str]
     goal: Goal
     measure: Measure
+    contenders: bool
     profile: bool
     timeout: PositiveFloat
     output_dir: UserPath

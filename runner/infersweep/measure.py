@@ -33,7 +33,7 @@ def in_batches(attempts: Sequence[Attempt]) -> Iterator[list[Attempt]]:
 def measure(attempts: Sequence[Attempt], progress: Progress) -> None:
     rounds = {attempt: attempt.job.manifest.measure.rounds for attempt in attempts}
     total = sum(count for attempt, count in rounds.items() if not attempt.error)
-    for number in range(max(rounds.values())):
+    for number in range(max(rounds.values(), default=0)):
         groups: dict[object, list[Attempt]] = {}
         for attempt in random.sample(attempts, len(attempts)):
             if number < rounds[attempt] and not attempt.error:

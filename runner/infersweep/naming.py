@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from infersweep.digests import digest
 from infersweep.manifest import PLACES, Manifest, flatten
 from infersweep.source import model_name
 
@@ -13,22 +14,33 @@ _VARIANT = ("backend.name", "optimization", "quantization.name", "precision")
 _BY_VALUE = ("model", "input_shape", "dataset.path")
 
 
-def job_names(manifests: Sequence[Manifest]) -> list[str]:
+def job_names(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()) -> list[str]:
+    """A search sees a few jobs at a time, so its names go by the keys that it varies."""
     settings = [_settings(manifest) for manifest in manifests]
     variety = Counter(key for key, _ in {pair for values in settings for pair in values.items()})
+    if searched_keys:
+        variety = Counter(dict.fromkeys(searched_keys, 2))
     names: list[str] = []
     uses: Counter[str] = Counter()
     for values in settings:
         parts = [values[key] for key in _VARIANT if values[key] not in ("none", "fp32")]
         for key, value in values.items():
             is_option = key.startswith(("backend.", "quantization.", "tuning.trials"))
-            if key not in (*_VARIANT, "baseline") and (variety[key] > 1 or is_option):
+            if key not in (*_VARIANT, "baseline", "contenders") and (variety[key] > 1 or is_option):
                 label = "" if key in _BY_VALUE else key.rpartition(".")[2] + "_"
-                parts.append(label + Path(value).name)
-        name = re.sub(r"[^\w.-]+", "_", "-".join(parts)).encode()[:200].decode(errors="ignore")
+                is_long = key == "quantization.keep_float"
+                parts.append(label + (digest(value)[:6] if is_long else Path(value).name))
+        name = "-".join("_".join(re.findall(r"[\w.-]+", part)).replace("__", "_") for part in parts)
+        name = name.encode()[:200].decode(errors="ignore")
         uses[name] += 1
         names.append(name if uses[name] == 1 else f"{name}~{uses[name]}")
     return names
+
+
+def options_of(manifest: Manifest) -> dict[str, str]:
+    settings = _settings(manifest).items()
+    groups = ("backend.", "quantization.", "tuning.tuner")
+    return {key: value for key, value in settings if key.startswith(groups) and key not in _VARIANT}
 
 
 def _settings(manifest: Manifest) -> dict[str, str]:

@@ -4,14 +4,14 @@ import re
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 from hydra.errors import HydraException
 
 from infersweep.errors import InputError, without_secrets
 
 
 def checked(override: str) -> tuple[str, int]:
-    """The override as Hydra needs it, and how many values it sweeps."""
+    """The override as Hydra needs it, and how many values it sweeps: 0 for an interval."""
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
         raise InputError(f"{override!r} is not key=value. `infersweep --help` shows examples.")
@@ -30,7 +30,7 @@ def checked(override: str) -> tuple[str, int]:
     if isinstance(parsed, ChoiceSweep):
         _refuse_a_split_value(key.lstrip("+"), value, parsed.list)
         return override, len(parsed.list)
-    return override, 1
+    return override, 0 if isinstance(parsed, IntervalSweep) else 1
 
 
 def _refuse_a_split_value(key: str, text: str, values: list[Any]) -> None:

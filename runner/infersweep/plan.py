@@ -1,12 +1,14 @@
 """Turns manifests into jobs: checks every input, drops repeats, and adds the baselines."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from infersweep.backend import Backend, Request, find_backend
 from infersweep.calibration import calibration_step
+from infersweep.contenders import contenders, shorter_lengths
 from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError
 from infersweep.machine import choose_cores, this_cpu
@@ -41,7 +43,8 @@ class Job:
     cohort: Cohort
     baseline: str
     """The name of its cohort's baseline job."""
-    requested: bool
+    requested_by: set[int]
+    """The numbers of the manifests that asked for it. None did, for an added baseline."""
 
     @property
     def manifest(self) -> Manifest:
@@ -65,31 +68,45 @@ class Job:
         return self.manifest.output_dir / self.name
 
 
-def plan(manifests: Sequence[Manifest]) -> list[Job]:
+def plan(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()) -> list[Job]:
     """Each baseline comes before the jobs that it serves."""
-    for key in PLACES:
-        if any(getattr(manifest, key) != getattr(manifests[0], key) for manifest in manifests):
-            raise InputError(f"A sweep has one {key}; it cannot sweep over several.")
+    for place in PLACES:
+        if any(getattr(manifest, place) != getattr(manifests[0], place) for manifest in manifests):
+            raise InputError(f"A sweep has one {place}; it cannot sweep over several.")
     inputs = _Inputs()
     unique: dict[str, Request] = {}
     baseline_of: dict[str, str] = {}
-    requested = set()
-    for request in (request for manifest in manifests for request in _gears(manifest, inputs)):
-        plain = request.manifest.plain(request.manifest.baseline or "")
-        members = [_settled(replace(request, manifest=m)) for m in (plain, request.manifest)]
-        baseline, key = (
-            digest(m.manifest.model_dump(mode="json", exclude=PLACES)) for m in members
-        )
-        unique |= {baseline: members[0], key: members[1]}
-        baseline_of |= {baseline: baseline, key: baseline}
-        requested.add(key)
-        if len(requested) > MAX_JOBS:
-            raise InputError(f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit.")
-    names = dict(zip(unique, job_names([r.manifest for r in unique.values()]), strict=True))
+    requested_by: dict[str, set[int]] = defaultdict(set)
+    for number, manifest in enumerate(manifests):
+        for request in _requests(manifest, inputs.task(manifest)):
+            members = [
+                _settled(replace(request, manifest=m)) for m in _with_peers(request.manifest)
+            ]
+            keys = [digest(m.manifest.model_dump(mode="json", exclude=PLACES)) for m in members]
+            unique |= zip(keys, members, strict=True)
+            baseline_of |= dict.fromkeys(keys, keys[0])
+            requested_by[keys[-1]].add(number)
+            if len(requested_by) > MAX_JOBS:
+                raise InputError(
+                    f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit."
+                )
+    named = job_names([request.manifest for request in unique.values()], searched_keys)
+    names = dict(zip(unique, named, strict=True))
     return [
-        _job(names[key], key, request, inputs, names[baseline_of[key]], key in requested)
+        _job(names[key], key, request, inputs, names[baseline_of[key]], requested_by[key])
         for key, request in unique.items()
     ]
+
+
+def _with_peers(manifest: Manifest) -> list[Manifest]:
+    """Its baseline first, and itself last."""
+    baseline, backend = manifest.plain(manifest.baseline or ""), find_backend(manifest.backend.name)
+    offers = {*backend.supports.get("optimization", ()), *backend.supports.get("quantization", ())}
+    is_search = (manifest.quantization.name, manifest.optimization) == ("auto", "none")
+    if is_search and {"auto", "exact"} <= offers:  # int8 must not get the credit for the rewrites
+        manifest = manifest.replace(optimization="exact")
+        return [baseline, manifest.replace(quantization=Quantization()), manifest]
+    return [baseline, manifest]
 
 
 class _Inputs:
@@ -114,19 +131,27 @@ class _Inputs:
         return value
 
 
-def _gears(manifest: Manifest, inputs: _Inputs) -> Iterator[Request]:
-    task = inputs.task(manifest)
-    if manifest.measure.scope == "pipeline":
+def _requests(manifest: Manifest, task: Task) -> Iterator[Request]:
+    """One for each gear, and for each contender."""
+    is_pipeline, requested = (
+        manifest.measure.scope == "pipeline",
+        parse_shapes(manifest.input_shape),
+    )
+    if is_pipeline:
         task.require_pipeline()
-    gears = tuple(task.gears(parse_shapes(manifest.input_shape), manifest.dynamic_dims))
+    timed = gears = task.gears(requested, manifest.dynamic_dims)
+    if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
+        manifest = manifest.replace(dynamic_dims=tuple(shorter_lengths(timed[0])))
+        gears = task.gears(requested, manifest.dynamic_dims)
     cores = choose_cores(manifest.measure.threads)
-    for shapes in gears:
+    for shapes in timed:
         own = manifest.replace(
             input_shape=format_shapes(shapes),
             baseline=manifest.baseline or manifest.reference[task.source.kind],
             measure=manifest.measure.replace(threads=len(cores)),
         )
-        yield Request(own, task, shapes, gears, None, this_cpu(), cores, Path())
+        for variant in contenders(own, task) if own.contenders else [own]:
+            yield Request(variant, task, shapes, tuple(gears), None, this_cpu(), cores, Path())
 
 
 def _settled(request: Request) -> Request:
@@ -148,7 +173,7 @@ def _settled(request: Request) -> Request:
 
 
 def _job(
-    name: str, key: str, request: Request, inputs: _Inputs, baseline: str, requested: bool
+    name: str, key: str, request: Request, inputs: _Inputs, baseline: str, requested_by: set[int]
 ) -> Job:
     manifest, task = request.manifest, request.task
     examples, held_out = inputs.examples(manifest, manifest.dataset), None
@@ -169,7 +194,7 @@ def _job(
     )
     records = manifest.tuning.records and _content(manifest.tuning.records)
     identity = digest([key, task, examples, held_out, request.cpu, records])
-    return Job(name, identity, request, examples, cohort, baseline, requested)
+    return Job(name, identity, request, examples, cohort, baseline, requested_by)
 
 
 def _calibration_data(manifest: Manifest) -> Dataset:

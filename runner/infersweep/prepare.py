@@ -4,13 +4,14 @@ import shutil
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from omegaconf import OmegaConf
+import yaml
 
 from infersweep import verify
 from infersweep.attempt import Attempt
 from infersweep.backend import plan_build
 from infersweep.cache import link_files
 from infersweep.executor import Executor, probe_step, session_step
+from infersweep.manifest import PLACES
 from infersweep.plan import Job
 from infersweep.progress import Progress
 from infersweep.scores import read_scores
@@ -31,8 +32,14 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
 def make_folder(attempt: Attempt) -> None:
     job = attempt.job
     (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
-    OmegaConf.save(job.manifest.model_dump(mode="json"), job.folder / "manifest.yaml")
+    _save(job.manifest.model_dump(mode="json"), job.folder / "manifest.yaml")
     attempt.executor.log.touch()
+
+
+def _save(manifest: dict[str, object], path: Path) -> None:
+    path.write_bytes(
+        yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True, encoding="utf-8")
+    )
 
 
 def build(attempt: Attempt) -> None:
@@ -40,6 +47,9 @@ def build(attempt: Attempt) -> None:
     artifact = attempt.executor.build(attempt.step, "building")
     link_files(artifact.folder, attempt.job.request.folder)
     describe_pipeline(attempt.job, artifact.facts)
+    if chosen := artifact.facts.chosen:
+        manifest = attempt.job.manifest.model_dump(mode="json", exclude=PLACES)
+        _save(manifest | chosen, attempt.job.folder / "winner.yaml")
     attempt.facts = artifact.facts
     attempt.metrics |= artifact.facts.metrics
     attempt.metrics |= {"model_size_mb": artifact.size_bytes / 1e6, "build_s": artifact.seconds}
@@ -57,8 +67,11 @@ def check(attempt: Attempt) -> None:
 def score(attempt: Attempt) -> None:
     job, shapes = attempt.job, attempt.job.request.shapes
     if job.examples and attempt.step:
-        # The gear that is timed, though a smaller one might hold the row.
-        setup = job.task.setup(shapes, gears=[shapes] if job.fixed_gears else [], batch=1)
+        # What is timed is what is scored: a pipeline picks the smallest gear that holds a row.
+        gears = (
+            job.fixed_gears if job.cohort.scope == "pipeline" else [shapes][: len(job.fixed_gears)]
+        )
+        setup = job.task.setup(shapes, gears, batch=1)
         more = {"pipeline": job.task.imported_pipeline, "setup": setup, "examples": job.examples}
         scoring = session_step("score", job, job.backend, attempt.step, **more)
         scored = attempt.executor.build(scoring, "scoring")

@@ -26,7 +26,7 @@ def items(cache_dir: Path) -> list[Item]:
             entry = read_entry(home)
             unmade = "search journal" if home.parent.name == SEARCHES else "unfinished"
             stats = [path.stat() for path in home.rglob("*") if path.is_file()]
-            used = max(stat.st_mtime for stat in (home.stat(), *stats))
+            used = home.stat().st_mtime
             size = sum(stat.st_size for stat in stats)
             found.append(Item(home, entry.function if entry else unmade, size, used))
     return sorted(found, key=lambda item: item.used)

@@ -12,6 +12,7 @@ from infersweep.machine import locked
 from infersweep.manifest import Goal, R, Record
 
 FORMAT_VERSION = 1
+CHANGED = "changed.json"
 
 
 class Cohort(Record):
@@ -50,6 +51,8 @@ class Result(Record):
     requested: bool
     cohort: Cohort
     variant: Variant
+    options: dict[str, str] = {}
+    """The fields of its backend, quantization and tuning that were set."""
     lossy: bool
     goal: Goal
     status: Status
@@ -78,8 +81,8 @@ class Sweep(Record):
 
 
 @contextmanager
-def claimed(folder: Path, jobs: Mapping[str, str]) -> Iterator[None]:
-    """A folder holds one sweep. The same sweep may come back to finish."""
+def claimed(folder: Path, jobs: Mapping[str, str], growing: bool = False) -> Iterator[None]:
+    """A folder holds one sweep, which may come back to finish, or if `growing` with more jobs."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -90,16 +93,28 @@ def claimed(folder: Path, jobs: Mapping[str, str]) -> Iterator[None]:
                 if (folder / name).exists():
                     raise InputError(f"{folder / name} is in the way. Use another output_dir.")
             _write(folder / "sweep.json", Sweep(id=uuid.uuid4().hex, jobs=dict(jobs)))
-        elif read_sweep(folder).jobs != jobs:
-            raise InputError(
-                f"{folder} holds another sweep: its settings, model, data or CPU differ. Use "
-                "another output_dir, or delete that folder."
-            )
+        elif (sweep := read_sweep(folder)).jobs != jobs:
+            shared = sweep.jobs.keys() & jobs.keys()
+            if not (growing and shared and all(sweep.jobs[name] == jobs[name] for name in shared)):
+                raise InputError(
+                    f"{folder} holds another sweep: its settings, model, data or CPU differ. Use "
+                    "another output_dir, or delete that folder."
+                )
+            _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, **jobs}))
         yield
 
 
 def read_sweep(folder: Path) -> Sweep:
+    if not (folder / "sweep.json").exists():
+        raise InputError(f"{folder} is no sweep's folder: it has no sweep.json.")
     return _read(folder / "sweep.json", Sweep)
+
+
+def read_results(sweep_folder: Path) -> list[Result]:
+    """Of the jobs that have finished."""
+    return list(
+        filter(None, (read_result(sweep_folder / job) for job in read_sweep(sweep_folder).jobs))
+    )
 
 
 def read_result(job_folder: Path) -> Result | None:

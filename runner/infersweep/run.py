@@ -1,7 +1,7 @@
 """Runs manifests: plan, build, verify, score, measure, and a result.json for each job."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.pool import ThreadPool
 
 from infersweep import cache, prepare
@@ -21,17 +21,23 @@ def run(
     manifests: Sequence[Manifest],
     workers: Workers,
     progress: Progress,
+    searched_keys: Collection[str] = (),
     also_check: Callable[[], None] = lambda: None,
     on_start: Callable[[], None] = lambda: None,
-) -> None:
-    """Bad input raises InputError before `on_start`. What goes wrong later costs one row."""
-    jobs = plan(manifests)
+) -> list[Job]:
+    """Bad input raises InputError before `on_start`. What goes wrong later costs one row.
+
+    With `searched_keys`, the manifests are one batch of a search over those keys.
+    """
+    jobs = plan(manifests, searched_keys)
     with cache.in_use(manifests[0].cache_dir), ThreadPool(_at_once(jobs)) as pool:
         also_checked = pool.apply_async(also_check)
         begun = pool.imap(lambda job: prepare.begin(job, workers, progress), jobs)
         attempts = {attempt.job.name: attempt for attempt in begun}
         also_checked.get()
-        with claimed(manifests[0].output_dir, {job.name: job.identity for job in jobs}):
+        with claimed(
+            manifests[0].output_dir, {job.name: job.identity for job in jobs}, bool(searched_keys)
+        ):
             on_start()
             open_jobs = {job for job in jobs if not _is_finished(job)}
             needed = {name for job in open_jobs for name in (job.name, job.baseline)}
@@ -45,9 +51,11 @@ def run(
                     _advance(attempt, prepare.score, prepare.profile)
                     outcome = attempt.error.status if attempt.error else "ready"
                     progress.done(attempt.job.name, outcome)
-                measure(batch, progress)
+                unfinished = {a.job.baseline for a in batch if not (a.kept or a.error)}
+                measure([a for a in batch if a.job.baseline in unfinished], progress)
                 for attempt in batch:
                     attempt.conclude(attempts[attempt.job.baseline])
+    return jobs
 
 
 def _build_all(attempts: Sequence[Attempt], pool: ThreadPool, progress: Progress) -> None:

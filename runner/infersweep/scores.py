@@ -12,6 +12,8 @@ from infersweep.serving.pipeline import ANY_SIZE, Setup
 from infersweep.steps import Artifact
 from infersweep.tasks.base import Task
 
+_MOST_SHOWN, _LONGEST_SHOWN = 20, 300
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -34,6 +36,30 @@ def read_scores(job: Job, scored: Artifact, setup: Setup) -> Scores:
         padded=bool(lengths) and setup.gears[0][1] != ANY_SIZE,
     )
     return Scores(metrics, predictions, scoring)
+
+
+def changed_answers(job: Job, ours: Scores, baseline: Scores) -> dict[str, Any]:
+    """How many differ from the baseline's, and the first few as a person can read them."""
+    assert job.examples is not None
+    task, count, shown = job.task, 0, list[dict[str, str]]()
+    for example, mine, theirs in zip(
+        job.examples.inputs, ours.predictions, baseline.predictions, strict=True
+    ):
+        if mine["answer"] != theirs["answer"] and task.answer_text(mine["answer"], example):
+            count += 1
+            if len(shown) < _MOST_SHOWN:
+                values = {
+                    "answer": mine["answer"],
+                    "baseline": theirs["answer"],
+                    "label": mine.get("label"),
+                }
+                texts = {
+                    k: task.answer_text(v, example) or ""
+                    for k, v in values.items()
+                    if v is not None
+                }
+                shown.append({"input": task.input_text(example)[:_LONGEST_SHOWN], **texts})
+    return {"count": count, "of": len(ours.predictions), "examples": shown}
 
 
 def against_baseline(

@@ -20,7 +20,7 @@ from infersweep.backend import OperatorTime
 from infersweep.isolation import report_progress
 from infersweep.machine import Cpu, busy_seconds, pin_threads
 from infersweep.manifest import Measure
-from infersweep.serving.pipeline import Pipeline, Setup
+from infersweep.serving.pipeline import Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
 from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
@@ -44,7 +44,7 @@ def probe(
     """Saves the outputs for the task's samples."""
     samples = task.samples(shapes)
     before = _peak_memory_mb()
-    session = _open(loader, artifact, cores)
+    session = open_session(loader, artifact, cores)
     for number, sample in enumerate(samples):
         outputs = session.run(feed_for(session.inputs, sample))
         np.savez(out / f"{number}.npz", names=list(outputs), *outputs.values())  # noqa: B026
@@ -64,12 +64,12 @@ def score(
     examples: Examples,
 ) -> Facts:
     """Saves a prediction for each example, and its grade if there are labels."""
-    session = _open(loader, artifact, cores)
-    predictions, reported = [], perf_counter()
-    for prediction in task.open(pipeline, setup).predict(session, examples.inputs):
+    session = open_session(loader, artifact, cores)
+    predictions, reported = list[Prediction](), perf_counter()
+    remaining = task.open(pipeline, setup).predict(session, examples.inputs)
+    pin_threads(cores, lambda: predictions.extend(islice(remaining, 3)))
+    for prediction in remaining:
         predictions.append(prediction)
-        if len(predictions) == 1:
-            pin_threads(cores)
         if perf_counter() - reported > 0.5:
             report_progress("scoring", len(predictions), len(examples.inputs))
             reported = perf_counter()
@@ -114,21 +114,20 @@ def time_round(
     pipeline: type[Pipeline] | None = None,
 ) -> list[Round]:
     """Times jobs that share an artifact, and so share its load."""
-    start = perf_counter()
-    session = _open(loader, artifact, cores)
-    load_seconds, rounds = perf_counter() - start, []
+    began = perf_counter()
+    session = open_session(loader, artifact, cores)
+    load_seconds, rounds = perf_counter() - began, []
     for turn in turns:
         call: Callable[[], object]
         if pipeline:
             call = _whole_pipeline(task.open(pipeline, turn.setup), session, turn)
         else:
             call = partial(session.run, feed_for(session.inputs, task.samples(turn.shapes)[0]))
-        call()  # runtimes start their threads on the first call
-        pin_threads(cores)
-        start, others = perf_counter(), busy_seconds(cores)
+        start(call, cores)
+        began, others = perf_counter(), busy_seconds(cores)
         samples = _time(call, turn)
         busy = (busy_seconds(cores) - others) / max(
-            perf_counter() - start, 0.2
+            perf_counter() - began, 0.2
         )  # it counts in 10 ms
         rounds.append(Round(load_seconds, samples, busy))
     return rounds
@@ -182,9 +181,15 @@ def profile(
     )
 
 
-def _open(loader: Loader, artifact: Path, cores: Sequence[int]) -> Session:
+def open_session(loader: Loader, artifact: Path, cores: Sequence[int]) -> Session:
     sched_setaffinity(0, cores)
     return loader(artifact, len(cores))
+
+
+def start(call: Callable[[], object], cores: Sequence[int]) -> None:
+    """Runtimes start their threads, and some compile, on the first call."""
+    call()
+    pin_threads(cores, lambda: time_calls(call, 0.002, at_least=1))
 
 
 def _peak_memory_mb() -> float:

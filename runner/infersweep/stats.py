@@ -28,6 +28,15 @@ def speedup(rounds: Rounds, baseline: Rounds) -> dict[str, float]:
     return _interval("speedup", ratio, ratio / margin, ratio * margin)
 
 
+def differ(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether the rounds of two runs differ beyond their noise: Welch's test, one-sided at 95%."""
+    logs = [np.log(ours), np.log(theirs)]
+    variances = np.array([one.var(ddof=1) / len(one) for one in logs]) + 1e-18
+    freedom = variances.sum() ** 2 / (variances**2 / [len(one) - 1 for one in logs]).sum()
+    gap = abs(np.median(logs[0]) - np.median(logs[1]))
+    return bool(gap > stdtrit(freedom, 0.95) * np.sqrt(variances.sum()))
+
+
 def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> dict[str, float]:
     """The ratio of mean scores on the same examples, with a paired (delta method) interval.
 

@@ -21,6 +21,8 @@ class Facts(Record):
     """The likely cause, should the variant lose accuracy."""
     cpu_needs: tuple[str, ...] = ()
     """What its code or its accuracy needs of a CPU, as `serving.host.require_cpu` reads it."""
+    chosen: dict[str, Any] = {}
+    """The manifest keys that rebuild a search's winner without the search."""
     reports: tuple[str, ...] = ()
     """Files that the model does not need to run, and so are no part of its size."""
 
@@ -31,6 +33,7 @@ class Facts(Record):
             notes=tuple(dict.fromkeys(self.notes + later.notes)),
             risk=later.risk or self.risk,
             cpu_needs=tuple(dict.fromkeys(self.cpu_needs + later.cpu_needs)),
+            chosen=self.chosen | later.chosen,
             reports=later.reports,
         )
 

@@ -1,49 +1,90 @@
 """A whole sweep: compose, run, finish."""
 
 import secrets
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from infersweep.compose import compose
-from infersweep.judge import Verdict
+from infersweep.compose import Batch, launch
+from infersweep.machine import locked
+from infersweep.manifest import Manifest
 from infersweep.progress import Progress
 from infersweep.workers import Workers
+
+if TYPE_CHECKING:
+    from infersweep.judge import Verdict
 
 
 @dataclass(frozen=True)
 class Outcome:
     folder: Path
-    verdicts: list[Verdict]
+    verdicts: list["Verdict"]
     interrupted: bool
     tracking_error: str
 
 
 def run_sweep(overrides: Sequence[str]) -> Outcome:
     dated = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
-    manifests = compose(overrides, dated)
-    folder, store = manifests[0].output_dir, manifests[0].mlflow
-
-    # After composing, so that a wrong key is refused before SciPy and the tasks are imported.
-    from infersweep.finish import check_store, finish, track
-    from infersweep.run import run
-
-    started, interrupted = threading.Event(), False
+    interrupted = False
     with Workers() as trackers:
-
-        def open_store() -> None:
-            if problem := check_store(store, trackers):
-                progress.done("MLflow is out of reach, so results go to disk first", problem)
-
         try:
             with Progress() as progress, Workers() as workers:
-                run(manifests, workers, progress, also_check=open_store, on_start=started.set)
+                runner = _Runner(workers, trackers, progress)
+                launch(overrides, dated, runner.run)
         except KeyboardInterrupt:
-            if not started.is_set():
+            if not runner.started:
                 raise
             interrupted = True
-        verdicts = finish(folder)
-        problem = track(store, trackers, folder, verdicts, not interrupted) if verdicts else ""
+
+        from infersweep.finish import finish, track
+
+        folder, store = runner.started[0].output_dir, runner.started[0].mlflow
+
+        def conclude(whole: bool) -> tuple[list["Verdict"], str]:
+            with locked(folder):
+                verdicts = finish(folder)
+                return verdicts, track(store, trackers, folder, verdicts, whole) if verdicts else ""
+
+        try:
+            verdicts, problem = conclude(whole=not interrupted)
+        except KeyboardInterrupt:  # runs would stay RUNNING; a second interruption does leave
+            verdicts, problem = conclude(whole=not interrupted)
     return Outcome(folder, verdicts, interrupted, problem)
+
+
+@dataclass
+class _Runner:
+    workers: Workers
+    trackers: Workers
+    """Apart, since they must outlive an interruption."""
+    progress: Progress
+    started: list[Manifest] = field(default_factory=list)
+
+    def run(self, batch: Batch) -> list[float]:
+        """Gives what a sweeper such as Optuna's minimises, for each manifest."""
+        # Here, so that a wrong key is refused before SciPy and the tasks are imported.
+        from infersweep.finish import check_store
+        from infersweep.judge import cost
+        from infersweep.result import read_result
+        from infersweep.run import run
+
+        def open_store() -> None:
+            if not self.started and (
+                problem := check_store(batch.manifests[0].mlflow, self.trackers)
+            ):
+                self.progress.done("MLflow is out of reach, so results go to disk first", problem)
+
+        jobs = run(
+            batch.manifests,
+            self.workers,
+            self.progress,
+            batch.searched_keys,
+            also_check=open_store,
+            on_start=lambda: self.started.extend(batch.manifests),
+        )
+        return [
+            min(cost(read_result(job.folder)) for job in jobs if number in job.requested_by)
+            for number in range(len(batch.manifests) if batch.searched_keys else 0)
+        ]

@@ -36,7 +36,7 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     for verdict in verdicts:
         console.print()
-        console.print(_title(verdict.results[0]), style="bold")
+        console.print(title(verdict.results[0]), style="bold")
         console.print(_table(verdict.results))
         for result in verdict.results:
             if result.reason:
@@ -47,14 +47,15 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
             console.print(caveat)
 
 
-def _title(result: Result) -> str:
+def title(result: Result) -> str:
     cohort = result.cohort
     data = f", {cohort.dataset}" if cohort.dataset else ""
     data += "" if cohort.scope == "model" else f", {cohort.scope}"
     return f"{cohort.model} at {cohort.input_shape}{data}; {cohort.threads} threads of {cohort.cpu}"
 
 
-def _table(results: Sequence[Result]) -> Table:
+def columns(results: Sequence[Result]) -> dict[str, str]:
+    """The summary's headers, each with the template of its cells."""
     metric = next((result.scoring.metric for result in results if result.scoring), None)
     numbers = {
         "p50 ms": "{latency_p50_ms:.4g}",
@@ -65,6 +66,15 @@ def _table(results: Sequence[Result]) -> Table:
         numbers |= {metric: f"{{{metric}:.3f}}", "retention": "{retention:.1%}"}
     else:
         numbers["max diff"] = "{output_max_abs_diff:.1e}"
+    return numbers
+
+
+def ranked(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: result.metrics.get("latency_p50_ms", float("inf")))
+
+
+def _table(results: Sequence[Result]) -> Table:
+    numbers = columns(results)
     table = Table(
         Column("job", overflow="fold"),
         *(Column(header, justify="right", no_wrap=True) for header in numbers),
@@ -74,21 +84,21 @@ def _table(results: Sequence[Result]) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
-    for result in sorted(results, key=lambda r: r.metrics.get("latency_p50_ms", float("inf"))):
-        cells = [_cell(template, result) for template in numbers.values()]
+    for result in ranked(results):
+        cells = [cell(template, result) for template in numbers.values()]
         style = "bold green" if result.recommended else None
-        table.add_row(Text(result.job), *cells, _word(result), style=style)
+        table.add_row(Text(result.job), *cells, word(result), style=style)
     return table
 
 
-def _cell(template: str, result: Result) -> str:
+def cell(template: str, result: Result) -> str:
     try:
         return template.format_map(result.metrics)
     except KeyError:
         return ""
 
 
-def _word(result: Result) -> str:
+def word(result: Result) -> str:
     if result.status != "ok":
         return result.status
     return "recommended" if result.recommended else "ok" if result.meets_goal else "misses goal"

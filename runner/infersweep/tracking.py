@@ -68,7 +68,8 @@ def log_sweep(uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], st
         lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
         client.set_tag(parent, "mlflow.note.content", "\n".join(lines)[:_MAX_VALUE])
         client.set_tag(parent, "output_dir", str(folder))
-        client.log_artifact(parent, folder / "results.csv")
+        for file in ("results.csv", "report.html"):
+            client.log_artifact(parent, folder / file)
     except BaseException:
         status = "FAILED"
         raise

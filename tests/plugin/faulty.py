@@ -1,9 +1,12 @@
 """A backend that runs ONNX Runtime and then goes wrong on request."""
 
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import time
+from pathlib import Path
 
 from infersweep.backend import Backend
 from infersweep.manifest import Record
@@ -32,6 +35,10 @@ def build(out, *, model, fault, shown_at):
         raise RuntimeError("the converter gave up")
     if fault == "abort":
         os.abort()
+    if fault == "memory":
+        os.kill(os.getpid(), signal.SIGKILL)  # as the kernel does
+    if fault == "disk":
+        Path("/dev/full").write_text("weights")
     if fault == "hang":
         child = subprocess.Popen(["sleep", "600"])
         (shown_at.parent / "pids").write_text(f"{os.getpid()} {child.pid}")
@@ -47,9 +54,17 @@ class FaultySession:
         self.session = OnnxRuntimeSession(folder, threads)
         self.inputs = self.session.inputs
         self.fault = (folder / "fault").read_text()
+        self.calls = itertools.count()
 
     def run(self, inputs):
         if self.fault == "slow":
             time.sleep(0.01)
+        if self.fault == "picky" and len(inputs["x"]) == 2 and next(self.calls) > 1:
+            os.abort()
+        start, outputs = time.perf_counter(), self.session.run(inputs)
+        if self.fault.startswith("plus"):  # so many percent slower
+            end = start + (time.perf_counter() - start) * (1 + int(self.fault[4:]) / 100)
+            while time.perf_counter() < end:
+                pass
         factor = {"wrong": 1.01, "undefined": float("nan")}.get(self.fault, 1)
-        return {name: value * factor for name, value in self.session.run(inputs).items()}
+        return {name: value * factor for name, value in outputs.items()}

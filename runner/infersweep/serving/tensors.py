@@ -42,7 +42,8 @@ class TensorSpec:
 class Session(Protocol):
     """A loaded artifact."""
 
-    inputs: Mapping[str, TensorSpec]
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]: ...
 
     def run(self, inputs: Arrays) -> Arrays: ...
 

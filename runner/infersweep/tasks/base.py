@@ -4,15 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from infersweep import shapes as shaping
 from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
-from infersweep.serving.pipeline import ANY_SIZE, Pipeline, Prediction, Setup
+from infersweep.serving.pipeline import ANY_SIZE, Outputs, Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec
 from infersweep.source import Source, descriptions
+from infersweep.tasks.distances import explained_variance
 from infersweep.workers import Imported
 
 
@@ -130,3 +132,21 @@ class Task(ABC):
 
     def agreement(self, answer: Any, baseline: Any) -> float:
         return float(answer == baseline)
+
+    def drift(self, ours: Outputs, exact: Outputs) -> float:
+        """How far one call's outputs have moved: the share of their variance that is lost."""
+        pairs = zip(ours, exact, strict=True)
+        return max(1 - explained_variance(mine, theirs) for mine, theirs in pairs)
+
+    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+        """The share of the main metric that outputs which move so far are likely to cost."""
+        return self.drift(ours, exact)
+
+    def input_text(self, example: Any) -> str:
+        if isinstance(example, tuple):
+            return " | ".join(part for part in example if isinstance(part, str))
+        return example.name if isinstance(example, Path) else "an image in the data set"
+
+    def answer_text(self, answer: Any, example: Any) -> str | None:
+        """Of an answer or a label. None where a person could not read it."""
+        return None

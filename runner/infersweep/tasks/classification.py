@@ -9,11 +9,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from numpy.typing import NDArray
+
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
-from infersweep.serving.pipeline import Prediction
+from infersweep.serving.classes import softmax
+from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import TensorSpec
 from infersweep.tasks.base import Examples, Grades, Task
+from infersweep.tasks.distances import moved_probability
 from infersweep.tasks.formats import NamedNumber, read_text
 from infersweep.tasks.tables import Row, text_of
 
@@ -43,6 +47,11 @@ class Labelled(Task):
     def options(self) -> dict[str, Any]:
         return super().options() | {"classes": self.class_names}
 
+    def probabilities(self, outputs: Outputs) -> NDArray[Any]:
+        is_given = self.source.header and self.source.header.gives_probabilities
+        scores = outputs[0].reshape(-1, len(self.class_names))
+        return scores if is_given else softmax(scores)
+
     def label_text(self, label: object, place: str) -> str:
         """A data set's name for its class, unless the model has no names to match it with."""
         is_unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in self.class_names)
@@ -58,6 +67,14 @@ class Classifier(Labelled):
         if is_regression or (self.source.header and self.source.header.gives_probabilities):
             activation = "none"
         return super().options() | {"activation": activation}
+
+    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+        if not self._chooses_one:
+            return self.drift(ours, exact)
+        return float(moved_probability(*map(self.probabilities, (ours, exact))).mean())
+
+    def answer_text(self, answer: Any, example: Any) -> str:
+        return str(self.class_names[answer])
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         return {"logits": TensorSpec("float32", ("batch", len(self.class_names)))}

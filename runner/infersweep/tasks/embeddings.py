@@ -8,7 +8,7 @@ import numpy as np
 
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
-from infersweep.serving.pipeline import Prediction
+from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import TensorSpec
 from infersweep.source import Source
 from infersweep.tasks.base import Examples, Grades
@@ -74,6 +74,11 @@ class Embeddings(TextTask):
         return Grades(
             {"spearman": spearman}, (x * y + spearman * (1 - (x * x + y * y) / 2)).tolist()
         )
+
+    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+        """Pooling averages much of the tokens' error away."""
+        mine, theirs = (one[0].reshape(-1, one[0].shape[-1]).mean(0) for one in (ours, exact))
+        return 1 - self.agreement(mine, theirs)
 
     def agreement(self, answer: Any, baseline: Any) -> float:
         if isinstance(baseline, float):  # the similarity of a pair

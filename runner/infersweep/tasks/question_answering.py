@@ -8,9 +8,11 @@ from typing import Any
 
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset
-from infersweep.serving.pipeline import Prediction
+from infersweep.serving.classes import softmax
+from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
+from infersweep.tasks.distances import moved_probability
 from infersweep.tasks.formats import read_json
 from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
@@ -27,6 +29,14 @@ class QuestionAnswering(TextTask):
         return dict.fromkeys(
             ["start_logits", "end_logits"], TensorSpec("float32", ("batch", "length"))
         )
+
+    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+        """Of the start and of the end: an answer with one of them wrong keeps about half its F1."""
+        moves = (moved_probability(softmax(ours[end]), softmax(exact[end])) for end in (0, 1))
+        return fmean(move.mean() for move in moves)
+
+    def answer_text(self, answer: Any, example: Any) -> str:
+        return (answer if isinstance(answer, str) else answer[0]) or "no answer"
 
     def raw_sample(self, shapes: Shapes) -> Any:
         return "the", self.filler(shapes, reserved=5), False

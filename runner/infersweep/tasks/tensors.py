@@ -58,17 +58,8 @@ class Tensors(Task):
         return Examples(files, contents=[digest_files([file]) for file in files])
 
     def agreement(self, answer: Any, baseline: Any) -> float:
-        """Of the output that agrees least: equal whole numbers, or the variance explained."""
-        shares = [1.0]
-        for ours, theirs in zip(map(np.array, answer), map(np.array, baseline), strict=True):
-            if ours.shape != theirs.shape:
-                shares.append(0)
-            elif theirs.dtype.kind != "f":
-                shares.append(np.mean(ours == theirs))
-            elif theirs.size and not np.array_equal(ours, theirs, equal_nan=True):
-                spread = theirs.var() or np.mean(theirs**2) or 1
-                shares.append(np.nan_to_num(1 - np.mean((ours - theirs) ** 2) / spread))
-        return round(max(0.0, float(min(shares))), 6)
+        """Of the output that agrees least."""
+        return round(1 - self.drift(*([*map(np.array, one)] for one in (answer, baseline))), 6)
 
     def _generated(self, name: str, shape: Shape, random: np.random.Generator) -> Any:
         dtype, role = self.inputs[name].dtype, role_of(name)

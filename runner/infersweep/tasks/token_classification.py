@@ -9,11 +9,12 @@ import numpy as np
 
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
-from infersweep.serving.pipeline import Prediction
+from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.spans import spans
 from infersweep.serving.tensors import Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.classification import Labelled, plain
+from infersweep.tasks.distances import moved_probability
 from infersweep.tasks.formats import STRUCTURED, read_text
 from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
@@ -29,6 +30,20 @@ class TokenClassification(Labelled, TextTask):
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         return {"logits": TensorSpec("float32", ("batch", "length", len(self.class_names)))}
+
+    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+        """F1 counts entities, so what moves is set against the tokens that are in one."""
+        mine, theirs = map(self.probabilities, (ours, exact))
+        inside = np.array([name != "O" for name in self.class_names])[theirs.argmax(-1)]
+        return min(1.0, float(moved_probability(mine, theirs).sum() / max(1, inside.sum())))
+
+    def input_text(self, example: Any) -> str:
+        return " ".join(example)
+
+    def answer_text(self, answer: Any, example: Any) -> str:
+        return (
+            ", ".join(f"{' '.join(example[a : b + 1])} ({kind})" for kind, a, b in answer) or "none"
+        )
 
     def raw_sample(self, shapes: Shapes) -> Any:
         return self.filler(shapes, reserved=2)

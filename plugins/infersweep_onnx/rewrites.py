@@ -1,4 +1,4 @@
-"""Fixes a model's input shapes, and folds everything that then becomes constant."""
+"""Rewrites that change no output: fold constants, and drop unread work."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,16 @@ from infersweep_onnx.unread import drop_unread_work
 _FUSIONS = ("MatMulAddFusion", "GemmTransposeFusion", "GemmSumFusion", "TransposeOptimizer")
 
 
+def make_exact(out: Path, *, model: Path) -> None:
+    folded = rewritten(model / MODEL, "ORT_ENABLE_BASIC", without=(*_FUSIONS, "ConstantSharing"))
+    drop_unread_work(folded)
+    for node in folded.graph.node:  # so that quantization.keep_float can name any layer
+        node.name = node.name or node.output[0]
+    save(folded, out)
+
+
 def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
+    """With the inputs' shapes fixed, far more is constant."""
     proto = onnx.load(model / MODEL)
     graph, real_inputs = proto.graph, graph_inputs(proto.graph)
     inputs = [

@@ -1,0 +1,3 @@
+# Named entities in English (people, organisations, places, others); 108M parameters.
+name: bert_ner
+source: dslim/bert-base-NER

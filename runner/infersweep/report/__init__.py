@@ -1,0 +1,1 @@
+"""report.html: one file that shows a verdict, and why."""

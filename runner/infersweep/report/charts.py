@@ -1,0 +1,178 @@
+"""Plotly figures, as plain data. The browser draws each when it scrolls into view."""
+
+import csv
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infersweep.judge import Verdict
+from infersweep.result import Result
+
+Figure = dict[str, Any]
+_GREEN, _BLUE, _ORANGE, _GREY = "#1a7f37", "#2f6fba", "#c4691a", "#8a919a"
+_MOST_ROWS, _MOST_LABELS = 20, 6
+
+
+def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Figure]:
+    timed = sorted((r for r in verdict.results if r.status == "ok"), key=_ms)
+    if scored := [result for result in timed if "retention" in result.metrics]:
+        yield _trade_off(scored)
+    if timed:
+        yield _distributions(timed[:_MOST_ROWS], folders)
+    if tuned := [result for result in timed if "tuning_latency_ms" in result.curves]:
+        curves = {r.job: r.curves["tuning_latency_ms"] for r in tuned}
+        yield _lines("Tuning", "trials", "estimated latency, ms", curves, line={"shape": "hv"})
+    profiled = [r for r in timed if (folders[r.job] / "profiling" / "kinds.csv").exists()]
+    if profiled:
+        yield _operators(profiled[:_MOST_LABELS], folders)
+
+
+def shape_charts(verdicts: Sequence[Verdict]) -> Iterator[Figure]:
+    """One for each set of cohorts that differ only in shape."""
+    families: dict[Any, dict[str, dict[str, float]]] = {}
+    for result in (r for verdict in verdicts for r in verdict.results if r.status == "ok"):
+        series = families.setdefault(result.cohort.replace(input_shape=""), {})
+        name = "-".join(part for part in result.job.split("-") if part != result.cohort.input_shape)
+        series.setdefault(name, {})[result.cohort.input_shape] = _ms(result)
+    for cohort, series in families.items():
+        if any(len(points) > 1 for points in series.values()):
+            lines = {name: [(_text(x), y) for x, y in own.items()] for name, own in series.items()}
+            title = f"Latency by shape: {cohort.model}, {cohort.threads} threads of {cohort.cpu}"
+            figure = _lines(title, "input shape", "median, ms", lines)
+            figure["layout"]["xaxis"]["type"] = "category"
+            yield figure
+
+
+def _trade_off(results: Sequence[Result]) -> Figure:
+    front: list[Result] = []
+    for result in results:  # the fastest first
+        if not front or result.metrics["retention"] > front[-1].metrics["retention"]:
+            front.append(result)
+
+    def place(group: Sequence[Result]) -> Figure:
+        return {"x": list(map(_ms, group)), "y": [r.metrics["retention"] for r in group]}
+
+    line = {"shape": "hv", "color": _GREY, "width": 1}
+    traces = [
+        place(front) | {"name": "Pareto front", "mode": "lines", "line": line, "hoverinfo": "skip"}
+    ]
+    for name, colour in (
+        ("recommended", _GREEN),
+        ("meets the goal", _BLUE),
+        ("misses it", _ORANGE),
+    ):
+        group = [result for result in results if _colour(result) == colour]
+        across = [(min(r.round_medians_ms), _ms(r), max(r.round_medians_ms)) for r in group]
+        up = [[r.metrics[f"retention{end}"] for end in ("_low", "", "_high")] for r in group]
+        labels = [_text(r.job) if r in front[:_MOST_LABELS] or r.recommended else "" for r in group]
+        traces.append(
+            place(group)
+            | {"name": name, "mode": "markers+text", "marker": {"color": colour, "size": 9}}
+            | {"text": labels, "textposition": "top right", "cliponaxis": False}
+            | {"hovertext": [_text(result.job) for result in group]}
+            | {"hovertemplate": "%{hovertext}<br>%{x:.3~r} ms, %{y:.2%}<extra></extra>"}
+            | {"error_x": _bars(across, colour), "error_y": _bars(up, colour)}
+        )
+    goal = results[0].goal
+    rule = {"type": "line", "line": {"dash": "dot", "color": _GREEN, "width": 1}}
+    rule |= {"label": {"text": "goal", "textposition": "end"}}
+    kept, limit = goal.min_retention, goal.max_latency_ms
+    shapes = [rule | {"xref": "paper", "x0": 0, "x1": 1, "y0": kept, "y1": kept}]
+    shapes += [rule | {"yref": "paper", "y0": 0, "y1": 1, "x0": limit, "x1": limit}] * bool(limit)
+    figure = _figure(
+        "Latency against retention",
+        "median, ms (bars span the rounds)",
+        "retention (95% interval)",
+        traces,
+    )
+    figure["layout"]["xaxis"]["rangemode"] = "tozero"
+    figure["layout"]["yaxis"]["tickformat"] = ".1~%"
+    figure["layout"]["shapes"] = shapes
+    return figure
+
+
+def _bars(spans: Sequence[Sequence[float]], colour: str) -> Figure:
+    above, below = [high - mid for _, mid, high in spans], [mid - low for low, mid, _ in spans]
+    return {"array": above, "arrayminus": below, "color": colour, "thickness": 1, "width": 2}
+
+
+def _distributions(results: Sequence[Result], folders: Mapping[str, Path]) -> Figure:
+    traces = []
+    for result in reversed(results):
+        file = folders[result.job] / "benchmark" / "samples.json"
+        if file.exists():
+            ms = np.concatenate(json.loads(file.read_bytes())["rounds_s"]) * 1e3
+            parts = np.percentile(ms, [1, 25, 50, 75, 99])[:, None].tolist()
+            box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), parts, strict=True))
+            style = {"type": "box", "orientation": "h", "marker": {"color": _colour(result)}}
+            traces.append(
+                box | style | {"y": [_text(result.job)], "hoverinfo": "x", "showlegend": False}
+            )
+    title = "Latency of single calls" + (", the fastest jobs" if len(results) == _MOST_ROWS else "")
+    return _by_job(
+        _figure(title, "ms (quartiles; 1st to 99th percentile)", "", traces), len(traces)
+    )
+
+
+def _operators(results: Sequence[Result], folders: Mapping[str, Path]) -> Figure:
+    times: dict[str, dict[str, float]] = {}
+    for result in reversed(results):
+        with (folders[result.job] / "profiling" / "kinds.csv").open(encoding="utf-8") as file:
+            for place, row in enumerate(csv.DictReader(file)):
+                own = times.setdefault(_text(row["kind"]) if place < 4 else "others", {})
+                own[_text(result.job)] = own.get(_text(result.job), 0) + float(row["ms"])
+    traces = [
+        {"type": "bar", "orientation": "h", "name": kind, "y": [*own], "x": [*own.values()]}
+        | {"text": kind, "textposition": "inside", "textangle": 0, "showlegend": False}
+        for kind, own in sorted(
+            times.items(), key=lambda item: (item[0] == "others", -max(item[1].values()))
+        )
+    ]
+    figure = _by_job(
+        _figure("The top operators", "ms, under the profiler", "", traces), len(results)
+    )
+    figure["layout"]["barmode"] = "stack"
+    return figure
+
+
+def _lines(
+    title: str, x: str, y: str, series: Mapping[str, Sequence[tuple[Any, float]]], **style: Any
+) -> Figure:
+    traces = [
+        {"name": _text(name), "x": [p[0] for p in points], "y": [p[1] for p in points], **style}
+        | {"mode": "lines+markers", "marker": {"size": 5}, "showlegend": len(series) <= 12}
+        for name, points in series.items()
+    ]
+    return _figure(title, x, y, traces)
+
+
+def _by_job(figure: Figure, rows: int) -> Figure:
+    figure["layout"]["yaxis"]["type"] = "category"
+    figure["layout"]["xaxis"]["rangemode"] = "tozero"
+    figure["layout"]["height"] = 90 + 30 * rows
+    return figure
+
+
+def _figure(title: str, x: str, y: str, traces: Sequence[Figure]) -> Figure:
+    axes = {
+        f"{n}axis": {"title": {"text": text}, "automargin": True}
+        for n, text in zip("xy", (x, y), strict=True)
+    }
+    return {"title": title, "data": traces, "layout": {"height": 380, **axes}}
+
+
+def _ms(result: Result) -> float:
+    return result.metrics["latency_p50_ms"]
+
+
+def _colour(result: Result) -> str:
+    return _GREEN if result.recommended else _BLUE if result.meets_goal else _ORANGE
+
+
+def _text(text: str) -> str:
+    """Plotly reads tags and links in its labels."""
+    return escape(text, quote=False)

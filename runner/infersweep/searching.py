@@ -1,0 +1,88 @@
+"""The core's timing and scoring, as a search gets them. It never sees the scored examples."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from statistics import fmean, median
+
+from infersweep.calibration import feeds
+from infersweep.isolation import isolated
+from infersweep.serving.pipeline import Outputs
+from infersweep.serving.tensors import Loader, Shapes, feed_for
+from infersweep.sessions import open_session, start
+from infersweep.tasks.base import Task
+from infersweep.timing import time_calls, warm_up
+
+_CAUTION = 2
+"""Calibration examples are often ones that the model was trained on, and is too sure of."""
+_EARLY_EXAMPLES, _HOPELESS = 32, 4
+_ROUND_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Estimate:
+    retention: float
+    meets_goal: bool
+    examples: int
+    """Fewer than all, if it was dropped early."""
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Each method runs its artifact in a fork, so a crash costs one candidate."""
+
+    task: Task
+    shapes: Shapes
+    cores: tuple[int, ...]
+    min_retention: float
+    on_examples: bool
+    """Whether to time the calibration examples as they are, and not the job's shape."""
+
+    def outputs(self, loader: Loader, artifact: Path, calibration: Path) -> list[Outputs]:
+        return isolated(lambda: list(self._run(loader, artifact, calibration)))
+
+    def estimate(
+        self, loader: Loader, artifact: Path, calibration: Path, reference: Sequence[Outputs]
+    ) -> Estimate:
+        def work() -> Estimate:
+            losses, total, allowed = [], 0.0, 1 - self.min_retention
+            for ours, exact in zip(
+                self._run(loader, artifact, calibration), reference, strict=True
+            ):
+                losses.append(_CAUTION * self.task.expected_loss(ours, exact))
+                total += losses[-1]
+                is_lost = total > allowed * len(reference) and total > allowed * _HOPELESS * len(
+                    losses
+                )
+                if len(losses) >= _EARLY_EXAMPLES and is_lost:
+                    break
+            return Estimate(max(0, 1 - fmean(losses)), fmean(losses) <= allowed, len(losses))
+
+        return isolated(work)
+
+    def seconds(
+        self, loader: Loader, artifacts: Sequence[Path], calibration: Path, rounds: int = 1
+    ) -> list[float]:
+        """Of one call of each, timed in turns."""
+        timers = [partial(self._time, loader, artifact, calibration) for artifact in artifacts]
+        medians = [[isolated(timer) for timer in timers] for _ in range(rounds)]
+        return [median(own) for own in zip(*medians, strict=True)]
+
+    def _run(self, loader: Loader, artifact: Path, calibration: Path) -> Iterator[Outputs]:
+        session = open_session(loader, artifact, self.cores)
+        return ([*session.run(feed).values()] for feed in feeds(calibration, session.inputs))
+
+    def _time(self, loader: Loader, artifact: Path, calibration: Path) -> float:
+        session = open_session(loader, artifact, self.cores)
+        inputs = [feed_for(session.inputs, self.task.samples(self.shapes)[0])]
+        if self.on_examples:
+            inputs = list(islice(feeds(calibration, session.inputs), 8))
+
+        def call() -> object:
+            return [session.run(feed) for feed in inputs]
+
+        start(call, self.cores)
+        warm_up(call, _ROUND_SECONDS / 2)
+        return median(time_calls(call, _ROUND_SECONDS, at_least=5))

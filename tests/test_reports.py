@@ -1,0 +1,118 @@
+"""`report`, `compare`, and the page in a real browser."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from infersweep.cli import main
+from infersweep.report.joining import join
+from infersweep.result import claimed, write_result
+from test_judge import COHORT, result
+
+
+def saved(folder, *results):
+    with claimed(folder, {one.job: "" for one in results}):
+        for one in results:
+            (folder / one.job / "benchmark").mkdir(parents=True)
+            write_result(folder / one.job, one)
+            samples = {"rounds_s": [[ms / 1e3] for ms in one.round_medians_ms]}
+            (folder / one.job / "benchmark/samples.json").write_text(json.dumps(samples))
+    return str(folder)
+
+
+def test_report_joins_one_machines_sweeps_and_keeps_others_apart(tmp_path):
+    other = {"cohort": COHORT.replace(cpu="other")}
+    saved(tmp_path / "a", result("base", 10), result("x", 5))
+    saved(tmp_path / "b", result("base", 10), result("y", 4))
+    saved(tmp_path / "c", result("base", 10, **other), result("z", 1, **other))
+    verdicts, _ = join([tmp_path / name for name in "abc"])
+    assert [(len(verdict.results), verdict.winner.job) for verdict in verdicts] == [
+        (4, "b/y"),
+        (2, "c/z"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("new", "status", "verdict"),
+    [
+        (result("x", 5.2), 0, "same"),
+        (result("x", 4), 0, "faster"),
+        (result("x", 5.75), 1, "**slower**"),
+        (result("x", 5.75).replace(round_medians_ms=(4, 5.75, 8)), 0, "same"),
+        (result("x", 5, metrics={"accuracy": 0.88}), 1, "**lost accuracy**"),
+        (result("x", 5, status="failed", reason="a | b"), 1, r"stopped working (failed): a \| b"),
+        (result("y", 5), 0, "not in the new sweep"),
+    ],
+)
+def test_compare(tmp_path, capsys, new, status, verdict):
+    old = saved(tmp_path / "old", result("base", 10), result("x", 5))
+    assert main(["compare", old, saved(tmp_path / "new", result("base", 10), new)]) == status
+    assert verdict in capsys.readouterr().out.splitlines()[3]
+
+
+def test_on_another_cpu_compare_goes_by_the_speedup(tmp_path):
+    old = saved(tmp_path / "old", result("base", 10), result("x", 5))
+    other = {"cohort": COHORT.replace(cpu="other")}
+    for speedup, status in [(2, 0), (1.6, 1)]:
+        jobs = [("base", 20, 1), ("x", 20 / speedup, speedup)]
+        new = (result(job, ms, metrics={"speedup": s}, **other) for job, ms, s in jobs)
+        assert main(["compare", old, saved(tmp_path / str(speedup), *new)]) == status
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from selenium import webdriver
+
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = "gpu", "quic", "background-networking", "component-update", "sync"
+    for flag in ("headless", "no-first-run", *(f"disable-{name}" for name in quiet)):
+        options.add_argument(f"--{flag}")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("jobs", "width"), [(3, 1280), (3, 390), (200, 1280), (200, 390)])
+def test_the_page_works_offline_and_keeps_text_as_text(browser, tmp_path, jobs, width):
+    hostile, random = "<script>alert(1)</script><a href='x'>", np.random.default_rng(0)
+    cohort = {"cohort": COHORT.replace(model=hostile)}
+    results = [result("base", 10, metrics={"retention_high": 1}, **cohort)]
+    results.append(result("<b>broken", 1, status="failed", reason=hostile, **cohort))
+    for number in range(jobs - 2):
+        kept = random.uniform(0.95, 1)
+        metrics = {"retention": kept, "retention_low": kept - 0.01, "retention_high": kept + 0.01}
+        results.append(result(f"<i>job{number}", random.uniform(2, 12), metrics=metrics, **cohort))
+    folder = saved(tmp_path / "out", *results)
+    changed = {
+        "count": 1,
+        "of": 9,
+        "examples": [{"input": hostile, "answer": "=1+1", "baseline": "b"}],
+    }
+    (tmp_path / "out/<i>job0/benchmark/changed.json").write_text(json.dumps(changed))
+    assert main(["report", folder]) == 0
+
+    screen = {"width": width, "height": 2400, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    browser.get((tmp_path / "out/report.html").as_uri())
+    browser.implicitly_wait(10)
+    assert browser.find_elements("css selector", ".chart .boxlayer .box")
+    ask = browser.execute_script
+    assert browser.get_log("browser") == []
+    assert ask("return performance.getEntriesByType('resource').length") == 0
+    assert ask("return document.documentElement.scrollWidth") <= width
+    assert ask("return document.body.innerText").count(hostile) >= 3
+    assert "<i>job" in ask("return document.querySelectorAll('.chart')[1].textContent")
+    for _ in range(2):
+        browser.find_elements("css selector", ".jobs th button")[1].click()
+    column = ask(
+        "return [...document.querySelectorAll('.jobs td:nth-child(2)')].map(c => +c.innerText)"
+    )
+    assert (len(column), column) == (jobs, sorted(column, reverse=True))
