@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -136,9 +137,8 @@ def planning() -> None:
         start = time.perf_counter()
         manifests = compose(overrides, Path("planned"))
         composing = time.perf_counter() - start
-        print(
-            f"{count} jobs: Hydra {composing:.1f} s, planning {seconds(lambda m=manifests: plan(m)):.2f} s"
-        )
+        planned = seconds(partial(plan, manifests))
+        print(f"{count} jobs: composing {composing:.1f} s, planning {planned:.2f} s")
 
 
 def loop() -> None:

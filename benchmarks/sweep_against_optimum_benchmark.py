@@ -21,7 +21,7 @@ STALE_IMPORT = "from optimum.pipelines import ORT_SUPPORTED_TASKS"
 MENDED = """from optimum.onnxruntime import ORTModelForSequenceClassification as Classifier
 ORT_SUPPORTED_TASKS = {"text-classification": {"class": (Classifier,)}}"""
 PEER_CONFIG = """
-defaults: [benchmark, scenario: inference, launcher: inline, backend: onnxruntime, _base_, _self_]
+defaults: [benchmark, scenario: inference, launcher: inline, backend: onnxruntime, _self_]
 name: distilbert
 backend:
   model: ${oc.env:MODEL_FOLDER}
@@ -36,6 +36,7 @@ scenario:
   duration: 2
   input_shapes: {batch_size: 1, sequence_length: 16}
 hydra:
+  job: {chdir: true}  # else it takes each job for the one before, and skips it
   sweeper:
     params:
       backend.auto_quantization: null,avx2,arm64

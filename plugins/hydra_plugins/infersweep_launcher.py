@@ -4,6 +4,7 @@ Every Hydra application in the environment imports this module, so it imports on
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,20 @@ from omegaconf import DictConfig
 
 class WholeSweepLauncher(Launcher):
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        self.loader = hydra_context.config_loader
+        loader: Any = hydra_context.config_loader
+        compose = loader.load_sweep_config
+        # A sweeper composes each job to validate it. Remembering that halves the time to plan.
+        self.composed = cache(lambda overrides: compose(config, list(overrides)))
+        loader.load_sweep_config = lambda master_config, sweep_overrides: self.composed(
+            tuple(sweep_overrides)
+        )
         self.task_function = task_function
         self.config = config
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        configs = [self.loader.load_sweep_config(self.config, list(job)) for job in job_overrides]
+        configs = [self.composed(tuple(job)) for job in job_overrides]
         Path(self.config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # sweepers write there
         pairs = zip_longest(configs, self.task_function(*configs))
         return [JobReturn(cfg=c, status=JobStatus.COMPLETED, _return_value=v) for c, v in pairs]

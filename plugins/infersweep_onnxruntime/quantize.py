@@ -12,6 +12,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_stati
 from onnxruntime.quantization.calibrate import load_tensors_data
 
 from infersweep.backend import int8_facts
+from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError, suggest
 from infersweep.onnx_file import read_onnx
 from infersweep.steps import Facts
@@ -52,17 +53,18 @@ def _quantizing(
     model: Path, out: Path, recipe: Recipe, operators: Collection[str]
 ) -> Iterator[dict[str, Any]]:
     """Gives the arguments that both quantizers take, and checks what they leave."""
-    graph = onnx.load(model / MODEL)
-    layers = {node.name for node in graph.graph.node}
-    for name in set(recipe.keep_float) - layers:
+    layers = read_onnx(model / MODEL).layers
+    for name in set(recipe.keep_float) - set(layers):
         raise UnsupportedError(f"The graph has no layer {name}. {suggest(name, layers)}")
     tables, left = 0, list(operators)
-    if recipe.tables_by_row and "Gather" in recipe.operators:
-        tables = quantize_tables(graph.graph, recipe.keep_float)
-        left = [name for name in left if name != "Gather"]
     with TemporaryDirectory(dir=out) as scratch:  # the quantizer writes beside its input
-        save(graph, Path(scratch))
-        del graph
+        if recipe.tables_by_row and "Gather" in recipe.operators:
+            graph, left = onnx.load(model / MODEL), [name for name in left if name != "Gather"]
+            tables = quantize_tables(graph.graph, recipe.keep_float)
+            save(graph, Path(scratch))
+            del graph
+        else:
+            link_files(model, Path(scratch))
         yield {
             "model_input": Path(scratch, MODEL),
             "model_output": out / MODEL,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers import modeling_utils  # slow, so the fork server imports it once
+from transformers import modeling_utils
+from transformers.models.auto import modeling_auto  # slow, so the fork server imports it once
 
 from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
 
@@ -24,7 +25,7 @@ _CLASSES = {
 
 def load_model(folder: Path) -> Any:
     loading = json.loads((folder / LOADING).read_bytes())
-    kind, trusted = getattr(transformers, _CLASSES[loading["task"]]), loading["trusted"]
+    kind, trusted = getattr(modeling_auto, _CLASSES[loading["task"]]), loading["trusted"]
     if (folder / INT8_WEIGHTS).exists():
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with modeling_utils.no_init_weights():

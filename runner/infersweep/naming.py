@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from infersweep.digests import digest
-from infersweep.manifest import PLACES, Manifest, flatten
+from infersweep.manifest import PLACES, Manifest, Quantization, flatten, keys_of
 from infersweep.source import model_name
 
 _VARIANT = ("backend.name", "optimization", "quantization.name", "precision")
@@ -25,8 +25,8 @@ def job_names(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()
     for values in settings:
         parts = [values[key] for key in _VARIANT if values[key] not in ("none", "fp32")]
         for key, value in values.items():
-            is_option = key.startswith(("backend.", "quantization.", "tuning.trials"))
-            if key not in (*_VARIANT, "baseline", "contenders") and (variety[key] > 1 or is_option):
+            is_option = key.startswith(("backend.", "tuning.trials"))
+            if value and key not in (*_VARIANT, "baseline") and (variety[key] > 1 or is_option):
                 label = "" if key in _BY_VALUE else key.rpartition(".")[2] + "_"
                 is_long = key == "quantization.keep_float"
                 parts.append(label + (digest(value)[:6] if is_long else Path(value).name))
@@ -40,7 +40,11 @@ def job_names(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()
 def options_of(manifest: Manifest) -> dict[str, str]:
     settings = _settings(manifest).items()
     groups = ("backend.", "quantization.", "tuning.tuner")
-    return {key: value for key, value in settings if key.startswith(groups) and key not in _VARIANT}
+    return {
+        key: value
+        for key, value in settings
+        if value and key.startswith(groups) and key not in _VARIANT
+    }
 
 
 def _settings(manifest: Manifest) -> dict[str, str]:
@@ -48,4 +52,8 @@ def _settings(manifest: Manifest) -> dict[str, str]:
     unsaid |= set() if manifest.tuning.wanted else {"tuning"}
     unsaid |= set() if manifest.quantization.calibrated else {"calibration"}
     values = flatten(manifest.model_dump(mode="json", exclude=unsaid))
-    return {key: str(value) for key, value in values} | {"model": model_name(manifest.model)}
+    is_quantized = manifest.quantization.name != "none"
+    unset = dict.fromkeys(keys_of(Quantization, "quantization.") if is_quantized else (), "")
+    return (
+        unset | {key: str(value) for key, value in values} | {"model": model_name(manifest.model)}
+    )

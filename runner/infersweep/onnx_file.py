@@ -21,7 +21,7 @@ class OnnxHeader:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     opsets: dict[str, int]
-    ir_version: int
+    layers: tuple[str, ...]
     operators: Counter[str]
     side_files: tuple[Path, ...]
     index_limits: dict[str, int]
@@ -47,7 +47,7 @@ def read_onnx(path: Path) -> OnnxHeader:
         inputs=graph_inputs(graph),
         outputs={v.name: _spec(v) for v in graph.output if v.type.tensor_type.elem_type},
         opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
-        ir_version=model.ir_version,
+        layers=tuple(node.name for node in graph.node),
         operators=Counter(node.op_type for node in graph.node),
         side_files=_side_files(model, path),
         index_limits=index_limits(graph),

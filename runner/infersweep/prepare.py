@@ -1,6 +1,7 @@
 """Takes a job to where it can be timed: built, checked against the source, and scored."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -10,6 +11,7 @@ from infersweep import verify
 from infersweep.attempt import Attempt
 from infersweep.backend import plan_build
 from infersweep.cache import link_files
+from infersweep.errors import InfersweepError
 from infersweep.executor import Executor, probe_step, session_step
 from infersweep.manifest import PLACES
 from infersweep.plan import Job
@@ -27,6 +29,17 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
     with attempt.guarded():
         attempt.step = plan_build(job.backend, job.request)
     return attempt
+
+
+def start_early(job: Job, workers: Workers, progress: Progress) -> None:
+    """Builds its first step, such as the export, into the cache while the input is being checked.
+
+    Should that fail, the job tries again, with its own log.
+    """
+    with NamedTemporaryFile() as log, suppress(InfersweepError, OSError):
+        first = next(plan_build(job.backend, job.request).chain())
+        if first.arguments.keys() == {"source"}:
+            Executor(job, workers, progress, Path(log.name)).build(first, "building")
 
 
 def make_folder(attempt: Attempt) -> None:

@@ -30,8 +30,13 @@ def run(
     With `searched_keys`, the manifests are one batch of a search over those keys.
     """
     jobs = plan(manifests, searched_keys)
-    with cache.in_use(manifests[0].cache_dir), ThreadPool(_at_once(jobs)) as pool:
-        also_checked = pool.apply_async(also_check)
+    with (
+        cache.in_use(manifests[0].cache_dir),
+        ThreadPool(_at_once(jobs)) as pool,
+        ThreadPool(2) as aside,
+    ):
+        also_checked = aside.apply_async(also_check)
+        aside.apply_async(prepare.start_early, [jobs[-1], workers, progress])
         begun = pool.imap(lambda job: prepare.begin(job, workers, progress), jobs)
         attempts = {attempt.job.name: attempt for attempt in begun}
         also_checked.get()

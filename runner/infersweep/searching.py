@@ -13,7 +13,7 @@ from infersweep.serving.pipeline import Outputs
 from infersweep.serving.tensors import Loader, Shapes, feed_for
 from infersweep.sessions import open_session, start
 from infersweep.tasks.base import Task
-from infersweep.timing import time_calls, warm_up
+from infersweep.timing import time_calls
 
 _CAUTION = 2
 """Calibration examples are often ones that the model was trained on, and is too sure of."""
@@ -83,6 +83,5 @@ class Judge:
         def call() -> object:
             return [session.run(feed) for feed in inputs]
 
-        start(call, self.cores)
-        warm_up(call, _ROUND_SECONDS / 2)
+        start(call, self.cores, _ROUND_SECONDS / 2)
         return median(time_calls(call, _ROUND_SECONDS, at_least=5))

@@ -11,6 +11,7 @@ from itertools import cycle, islice
 from math import ceil
 from os import sched_setaffinity
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -25,7 +26,7 @@ from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
 from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
 from infersweep.tasks.base import Examples, Task
-from infersweep.timing import time_calls, warm_up
+from infersweep.timing import WARMUP_BLOCK_SECONDS, time_calls, warm_up
 
 MIN_CALLS = 30
 PROFILED_SECONDS = 1
@@ -123,7 +124,8 @@ def time_round(
             call = _whole_pipeline(task.open(pipeline, turn.setup), session, turn)
         else:
             call = partial(session.run, feed_for(session.inputs, task.samples(turn.shapes)[0]))
-        start(call, cores)
+        measure = turn.measure
+        start(call, cores, measure.seconds / measure.rounds / 2 if measure.warmup is None else 0)
         began, others = perf_counter(), busy_seconds(cores)
         samples = _time(call, turn)
         busy = (busy_seconds(cores) - others) / max(
@@ -143,10 +145,7 @@ def _whole_pipeline(pipeline: Pipeline, session: Session, turn: Turn) -> Callabl
 def _time(call: Callable[[], object], turn: Turn) -> list[float]:
     measure = turn.measure
     seconds = measure.seconds / measure.rounds
-    if measure.warmup is None:
-        warm_up(call, most_seconds=seconds / 2)
-    else:
-        time_calls(call, 0, measure.warmup)
+    time_calls(call, 0, measure.warmup or 0)
     if measure.iterations:
         return time_calls(call, 0, len(range(turn.number, measure.iterations, measure.rounds)))
     return time_calls(call, seconds, ceil(MIN_CALLS / measure.rounds))
@@ -186,10 +185,13 @@ def open_session(loader: Loader, artifact: Path, cores: Sequence[int]) -> Sessio
     return loader(artifact, len(cores))
 
 
-def start(call: Callable[[], object], cores: Sequence[int]) -> None:
+def start(call: Callable[[], object], cores: Sequence[int], warm_up_seconds: float) -> None:
     """Runtimes start their threads, and some compile, on the first call."""
     call()
-    pin_threads(cores, lambda: time_calls(call, 0.002, at_least=1))
+    block: list[float] = []
+    pin_threads(cores, lambda: block.extend(time_calls(call, WARMUP_BLOCK_SECONDS, at_least=1)))
+    if warm_up_seconds:
+        warm_up(call, warm_up_seconds, previous=median(block))
 
 
 def _peak_memory_mb() -> float:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from infersweep.errors import listing
 from infersweep.judge import Verdict
 from infersweep.result import Result
 
@@ -38,9 +39,9 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
         console.print()
         console.print(title(verdict.results[0]), style="bold")
         console.print(_table(verdict.results))
-        for result in verdict.results:
-            if result.reason:
-                console.print(f"{result.job}: {result.reason}", style="dim")
+        for reason in filter(None, dict.fromkeys(result.reason for result in verdict.results)):
+            jobs = [result.job for result in verdict.results if result.reason == reason]
+            console.print(f"{listing(jobs, 4)}: {reason}", style="dim")
         console.print()
         console.print(verdict.advice, style="bold")
         for caveat in verdict.caveats:

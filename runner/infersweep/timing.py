@@ -5,7 +5,7 @@ from statistics import median
 from time import perf_counter
 from typing import Callable, List
 
-WARMUP_BLOCK_SECONDS = 0.02
+WARMUP_BLOCK_SECONDS = 0.01
 SETTLED = 0.97
 
 
@@ -28,10 +28,11 @@ def time_calls(call: Callable[[], object], seconds: float, at_least: int) -> Lis
     return samples
 
 
-def warm_up(call: Callable[[], object], most_seconds: float) -> None:
+def warm_up(
+    call: Callable[[], object], most_seconds: float, previous: float = float("inf")
+) -> None:
     """Calls until a block of calls is no faster than the one before, or time is up."""
     deadline = perf_counter() + most_seconds
-    previous = float("inf")
     while True:
         current = median(time_calls(call, min(WARMUP_BLOCK_SECONDS, most_seconds), at_least=1))
         if current > previous * SETTLED or perf_counter() > deadline:
