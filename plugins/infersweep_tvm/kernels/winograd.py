@@ -29,7 +29,7 @@ Matrix = NDArray[np.float64]
 _POINTS = (0, 1, -1, 2, -2)
 _SIZES = (2, 3, 4)  # larger ones lose too many digits in fp32
 _PATCHES_AT_ONCE = 65_536  # floats of transformed input that one piece of work aims to hold
-_FMAS_PER_WEIGHT = 11  # a weight comes from memory in about the time of so many products
+_FMAS_PER_WEIGHT = 1.4  # a weight comes from memory in about the time of so many vector products
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,14 @@ class Winograd(Kernel):
         channels, threads = self.source.shape[1], processor.threads
         # In products for each channel and filter; transforms cost about 12 for each value.
         overhead = 1 + 12 / channels + 12 / self.filters
-        m = min(_SIZES, key=lambda m: (m + 2) ** 2 * self._cost(self._patches(m), overhead))
+        fetch = _FMAS_PER_WEIGHT * processor.lanes
+
+        def cost(m: int, overhead: float) -> float:
+            return max(self._patches(m) * overhead, fetch) + 0.3 * fetch
+
+        m = min(_SIZES, key=lambda m: (m + 2) ** 2 * cost(m, overhead))
         patches = self._patches(m)
-        if (m + 2) ** 2 * self._cost(patches, overhead) > 8 * self._cost(self._patches(1), 1):
+        if (m + 2) ** 2 * cost(m, overhead) > 8.5 * cost(1, 1):
             return {}
         by_filters = patches < self.filters // 2
         parts = threads if by_filters else 1
@@ -193,9 +198,6 @@ class Winograd(Kernel):
         return (
             self.source.shape[0] * ceil_div(self.positions[0], m) * ceil_div(self.positions[1], m)
         )
-
-    def _cost(self, rows: int, overhead: float) -> float:
-        return max(rows * overhead, _FMAS_PER_WEIGHT) + 0.3 * _FMAS_PER_WEIGHT
 
 
 @cache
