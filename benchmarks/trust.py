@@ -38,7 +38,7 @@ def main(mode: str, count: str = "40") -> None:
         multiprocessing.Process(target=neighbour, daemon=True).start()
     model = Path(os.environ["INFERSWEEP_TEST_DATA"], "onnx/mobilenetv3-small/model.onnx")
     overrides = [f"model.source={model}", "input_shape=1x3x224x224", "baseline=faulty"]
-    overrides += ["backend=faulty", "backend.fault=plus0,plus10"]
+    overrides += ["backend=faulty", "backend.fault=plus0,plus10", "measure.seconds=1.5"]
     with TemporaryDirectory() as scratch, Workers() as workers:
         folders = [Path(scratch, str(number)) for number in range(int(count))]
         verdicts = []

@@ -7,10 +7,13 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from mlflow import MlflowClient
 
+from infersweep.machine import using_machine
+from infersweep.workers import Call
 from test_sweeps import is_running
 
 COMMAND = [sys.executable, "-m", "infersweep", "-m"]
@@ -123,6 +126,16 @@ def test_the_parent_imports_no_runtime(tmp_path, arguments):
     command = [sys.executable, "-c", script, *arguments, "backend=tvm"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.endswith("0 set()\n")
+
+
+def test_no_worker_runs_while_another_process_times(workers, tmp_path):
+    call = Call("onnx", "time:monotonic", {})
+    with ThreadPoolExecutor() as pool:
+        with using_machine(alone=True):
+            reply = pool.submit(workers.call, call, tmp_path / "log", 60)
+            time.sleep(0.5)
+            released = time.monotonic()
+        assert reply.result().value > released
 
 
 def test_help_lists_installed_backends_and_keys(tmp_path):

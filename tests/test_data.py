@@ -93,7 +93,27 @@ def test_class_folders_are_matched_by_name_and_taken_in_turn(models, tmp_path):
     for name in ("Tabby_Cat/1.jpg", "Tabby_Cat/2.jpg", "sea lion/1.PNG", "sea lion/.hidden.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("RGB", (8, 8)).save(tmp_path / name)
-    assert read(models / "resnet", tmp_path).labels == [0, 2, 0]
+    (tmp_path / "dog").symlink_to("sea lion")
+    (tmp_path / "Tabby_Cat/3.heic").touch()
+    examples = read(models / "resnet", tmp_path)
+    assert (examples.labels, examples.notes) == ([0, 1, 2, 0], ("Left out, as no images: 3.heic.",))
+
+
+@pytest.mark.parametrize(
+    ("model", "content", "message"),
+    [
+        ("tagger", "word,tag\nrome,B-LOC\n", "no input column"),
+        (
+            "answerer",
+            "question,context,answers\nwho,rome,{'text': ['rome']}\n",
+            "Save the data as JSON",
+        ),
+    ],
+)
+def test_a_csv_that_cannot_hold_the_task_is_refused(models, tmp_path, model, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=message):
+        read(models / model, tmp_path / "a.csv")
 
 
 def test_a_missing_image_is_named_before_any_work(models, tmp_path):

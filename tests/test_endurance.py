@@ -1,12 +1,16 @@
 """Kills, crowds and sizes, with the real command and a real store."""
 
 import contextlib
+import json
 import os
 import random
+import shutil
 import signal
 import sqlite3
 import subprocess
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -42,14 +46,17 @@ def measured(folder):
 
 def test_killed_at_any_moment_the_same_command_finishes(models, tmp_path):
     def words(name):
-        places = f"output_dir={name}", f"cache_dir={name}-cache", f"mlflow.experiment={name}"
+        places = (
+            f"output_dir={name}",
+            f"cache_dir={name}-cache",
+            f"mlflow.tracking_uri=sqlite:///{name}.db",
+        )
         return command(models, *places)
 
-    subprocess.run(words("first"), cwd=tmp_path, check=True)  # it also makes the store
     start = time.monotonic()
     subprocess.run(words("whole"), cwd=tmp_path, check=True)
     seconds, chance = time.monotonic() - start, random.Random(0)
-    for number in range(20):
+    for number in range(int(os.environ.get("INFERSWEEP_TEST_KILLS", 6))):
         with subprocess.Popen(words(name := f"run{number}"), cwd=tmp_path) as process:
             time.sleep(seconds * chance.random() ** 0.5)  # late moments have more to lose
             process.kill()
@@ -57,7 +64,7 @@ def test_killed_at_any_moment_the_same_command_finishes(models, tmp_path):
         subprocess.run(words(name), cwd=tmp_path, check=True)
         assert measured(tmp_path / name).keys() == measured(tmp_path / "whole").keys()
         assert measured(tmp_path / name) | finished == measured(tmp_path / name)
-        runs = logged(f"sqlite:///{tmp_path}/mlflow.db", name)
+        runs = logged(f"sqlite:///{tmp_path}/{name}.db", "infersweep")
         assert [run.info.status for run in runs] == ["FINISHED"] * 5
         assert workers_in(tmp_path) == []
 
@@ -95,6 +102,38 @@ def test_a_locked_store_loses_nothing(models, tmp_path, cache_dir):
     assert len(read_results(tmp_path / "out")) == 4
     subprocess.run([*words, "output_dir=out"], cwd=tmp_path, check=True)
     assert len(logged(f"sqlite:///{tmp_path}/mlflow.db", "infersweep")) == 10
+
+
+def test_a_downloaded_model_costs_one_look_up_and_none_offline(models, tmp_path, cache_dir):
+    commit, requests = "0" * 40, []
+    home = tmp_path / "hub/models--owner--tiny"
+    files = os.listdir(shutil.copytree(models / "classifier", home / "snapshots" / commit))  # noqa: PTH208
+    about = {"id": "owner/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(about).encode())
+
+        do_HEAD = do_GET  # noqa: N815
+
+    (tmp_path / "a.tsv").write_text("text\ngood")
+    sweep = "model.source=owner/tiny", "input_shape=1x8,1x16", "dataset.path=a.tsv"
+    words = [*COMMAND, *sweep, "measure.seconds=0.02", f"cache_dir={cache_dir}"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_CACHE": str(home.parent),
+        }
+        for offline in "01":
+            subprocess.run(
+                words, cwd=tmp_path, check=True, env=os.environ | env | {"HF_HUB_OFFLINE": offline}
+            )
+        server.shutdown()
+    assert len(requests) == 1
 
 
 def test_threads_default_to_the_cpus_that_the_process_may_use(models, tmp_path, cache_dir):

@@ -45,6 +45,23 @@ def test_a_users_manifest_may_name_groups_and_sweep(tmp_path):
     ]
 
 
+def test_the_command_line_beats_a_files_mappings(tmp_path):
+    text = "model: {source: x, name: mine}\nbackend: {name: tvm}\n"
+    text += "quantization: {name: avx2, fused: true}"
+    (path := tmp_path / "m.yaml").write_text(text)
+    (own,) = manifests(f"experiment={path}")
+    assert (own.model.name, own.backend.name, own.quantization.name) == ("mine", "tvm", "avx2")
+    (other,) = manifests(
+        f"experiment={path}", "model=resnet50", "backend=openvino", "quantization=arm64"
+    )
+    assert (other.model.source, other.backend.name) == ("microsoft/resnet-50", "openvino")
+    assert (other.quantization.name, other.quantization.fused) == ("arm64", True)
+
+
+def test_a_presets_name_does_not_stick_to_another_source():
+    assert {m.model.name for m in manifests("experiment=resnet50", "model.source=mine")} == {None}
+
+
 def test_a_misspelt_key_in_a_users_manifest_is_refused(tmp_path):
     (tmp_path / "m.yaml").write_text("goal:\n  min_retension: 0.9\n")
     with pytest.raises(InputError, match=r"Did you mean goal\.min_retention"):
@@ -125,6 +142,7 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models
         (["model.source={}/resnet", "quantization=static_int8"], "Give calibration.path"),
         (["model.source={}/dense.onnx", "dynamic_dims=[[1,2]]"], "does not fit"),
         (["model.source={}/dense.onnx", "measure.scope=pipeline"], "set model.task"),
+        (["model.source={}/resnet", "contenders=true", "backend=tvm"], "Leave those out"),
         ([], "Name a model"),
     ],
 )

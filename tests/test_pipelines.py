@@ -5,6 +5,7 @@ import pkgutil
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,8 +16,9 @@ from infersweep.manifest import ImageRecipe
 from infersweep.serving.host import hiding, meets
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.spans import spans
-from infersweep.serving.tensors import TensorSpec
+from infersweep.serving.tensors import RefusedError, TensorSpec
 from test_data import load_task, read
+from tiny_models import graph
 
 
 class Recorder:
@@ -100,6 +102,23 @@ def test_an_image_is_fitted_as_the_manifest_says(models, recipe, corner, centre)
     task = load_task(models / "resnet", image=ImageRecipe(mean=0.5, std=0.5, **recipe))
     (row,) = pipeline_of(task, (1, 3, 8, 8)).encode(image)
     assert row.arrays["pixel_values"][:, [0, 4], [0, 4]].tolist() == [[corner, centre]] * 3
+
+
+def test_a_size_in_the_manifest_is_the_size_that_is_scored(models):
+    task = load_task(models / "resnet", image=ImageRecipe(size=48))
+    (row,) = pipeline_of(task, task.gears({})[0]["pixel_values"]).encode(Image.new("RGB", (9, 9)))
+    assert row.arrays["pixel_values"].shape == (3, 48, 48)
+
+
+def test_a_model_without_a_mask_is_never_padded(models, tmp_path):
+    text = """(int64[N, L] ids) => (float[N, 2] y) {
+        e = Gather(t, ids) \n y = ReduceMean<keepdims=0>(e, a) }"""
+    onnx.save(graph(text, t=(30, 2), a=[1]), tmp_path / "m.onnx")
+    task = load_task(
+        tmp_path / "m.onnx", task="text-classification", tokenizer=f"{models}/classifier"
+    )
+    with pytest.raises(RefusedError, match="serves 1x8, not 1x3"):
+        next(pipeline_of(task, (1, 8), gears=[(1, 8)]).batches([("good",)]))
 
 
 def test_an_exif_rotation_is_applied(models, tmp_path):

@@ -231,6 +231,13 @@ def test_a_shape_that_fails_inside_the_model_stops_before_any_work(sweep, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
+def test_an_output_of_strings_is_checked_too(sweep, tmp_path):
+    onnx.save(
+        graph("(float[1, 2] x) => (string[1, 2] y) { y = Cast<to=8>(x) }"), tmp_path / "m.onnx"
+    )
+    assert sweep(f"model.source={tmp_path}/m.onnx")["onnxruntime"].status == "ok"
+
+
 def test_a_head_without_weights_is_refused(sweep, models):
     with pytest.raises(InputError, match="no weights for qa_outputs"):
         sweep(f"model.source={models}/classifier", "model.task=question-answering")

@@ -57,7 +57,7 @@ def search(
 ) -> Facts:
     with TemporaryDirectory(dir=out) as scratch:
         trials = _Trials(model, calibration, settings, judge, source, cpu, Path(scratch))
-        for recipe in _whole_recipes(settings, trials.is_convolutional, cpu):
+        for recipe in _whole_recipes(settings, trials.header.is_convolutional, cpu):
             # Those that round more coarsely than the first cannot mend its miss.
             is_coarser = not (recipe.fused or recipe.method)
             is_futile = is_coarser and not any(one.estimate.meets_goal for one in trials.tried)
@@ -65,7 +65,8 @@ def search(
                 trials.add(recipe)
         if not trials.tried:
             raise UnsupportedError("Nothing to quantize: no int8 recipe builds for this graph.")
-        trials.keep_layers_in_float()
+        with suppress(JobError):  # the whole recipes still stand; job.log says why
+            trials.keep_layers_in_float()
         winner = trials.winner()
         link_files(winner.folder, out)
     write_table(out / LOG, [_row(one, trials.float_seconds, one is winner) for one in trials.tried])
@@ -114,7 +115,6 @@ class _Trials:
         self.model, self.calibration, self.judge = model, calibration, judge
         self.source, self.cpu, self.scratch = source, cpu, scratch
         self.header = read_onnx(model / MODEL)
-        self.is_convolutional = self.header.operators["Conv"] > self.header.operators["MatMul"]
         self.reference = judge.outputs(OnnxRuntimeSession, model, calibration)
         (self.float_seconds,) = judge.seconds(OnnxRuntimeSession, [model], calibration)
         self.tried: list[_Candidate] = []
@@ -167,7 +167,7 @@ class _Trials:
             # Harms add up, so the last candidate's loss tells how much harm may be left.
             share = _AIM * (1 - self.judge.min_retention) / (1 - last.estimate.retention)
             enough = (n for n in range(count + 1, len(harm)) if left[n] <= share * left[count])
-            if not (count := next(enough, 0)) or (self.budget_used > 1 and last is not start):
+            if not (count := next(enough, 0)) or self.budget_used > 1:
                 return
             spared = (*(start.settings.keep_float or ()), *sorted([*harm][:count]))
             if not (tried := self.add(start.settings.replace(keep_float=spared))):

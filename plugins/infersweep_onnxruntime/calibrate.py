@@ -1,7 +1,6 @@
 """Finds the range of each activation, one example at a time, so that memory stays flat."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +11,7 @@ from onnxruntime.quantization import calibrate as library
 
 from infersweep.calibration import feeds
 from infersweep.isolation import report_progress
-from infersweep.onnx_file import graph_inputs
+from infersweep.onnx_file import read_onnx
 from infersweep.serving.tensors import Arrays
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import opset, replace_nodes, rewritten, save
@@ -51,8 +50,8 @@ def calibrate(
     graph = rewritten(model / MODEL, "ORT_ENABLE_BASIC", without=["MatMulAddFusion"])  # folds norms
     if (opset(graph) or _PER_CHANNEL_OPSET) < _PER_CHANNEL_OPSET:
         graph = onnx.version_converter.convert_version(graph, _PER_CHANNEL_OPSET)
-    kinds, inputs = Counter(node.op_type for node in graph.graph.node), graph_inputs(graph.graph)
-    operators = operators or (_CONVOLUTIONAL if kinds["Conv"] > kinds["MatMul"] else PRODUCTS)
+    header = read_onnx(model / MODEL)
+    operators = operators or (_CONVOLUTIONAL if header.is_convolutional else PRODUCTS)
     if set(operators) <= set(PRODUCTS):
         _branch_before(graph.graph, operators)
     (out / OPERATORS).write_text(json.dumps(operators))
@@ -68,7 +67,7 @@ def calibrate(
             extra_options=_HISTOGRAMS,
         )
         total = len(list(calibration.iterdir()))
-        for number, feed in enumerate(feeds(calibration, inputs)):
+        for number, feed in enumerate(feeds(calibration, header.inputs)):
             calibrator.collect_data(_One(feed))
             if number % 16 == 0:
                 report_progress("calibrating", number, total)

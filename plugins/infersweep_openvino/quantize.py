@@ -43,7 +43,7 @@ def quantize(
         by_method = {"minmax": ranges.MINMAX, "percentile": ranges.MEAN_QUANTILE}
         advanced.activations_range_estimator_params = by_method[settings.method]
     before = _count(source, "FakeQuantize")
-    is_transformer = _count(source, "MatMul") > _count(source, "Convolution")
+    is_transformer = _count(source, "MatMul") >= _count(source, "Convolution")
     quantized = nncf.quantize(
         source,
         nncf.Dataset(Examples()),

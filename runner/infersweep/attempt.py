@@ -11,7 +11,7 @@ from typing import Self
 
 from infersweep import stats
 from infersweep.digests import library_version
-from infersweep.errors import JobError
+from infersweep.errors import InputError, JobError
 from infersweep.executor import Executor
 from infersweep.naming import options_of
 from infersweep.plan import Job
@@ -25,7 +25,7 @@ from infersweep.steps import Facts, Step
 class Attempt:
     job: Job
     executor: Executor
-    source_outputs: Path
+    source_outputs: list[Path]
     step: Step | None = None
     """The last that builds its artifact. None if the backend refused the job."""
     kept: bool = False
@@ -42,7 +42,7 @@ class Attempt:
             yield
         except JobError as error:
             self.error = error
-        except OSError as error:
+        except (OSError, InputError) as error:
             self.error = JobError(str(error))
 
     def conclude(self, baseline: Self) -> None:

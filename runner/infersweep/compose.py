@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,7 +111,8 @@ def _register_groups() -> None:
         _register_experiment(path, path.stem)
 
 
-def _register_experiment(path: Path, name: str) -> None:
+def _register_experiment(path: Path, name: str, overridden: Collection[str] = ()) -> None:
+    """A file's own values merge last, so those that stand for a group are made its choice."""
     try:
         content = OmegaConf.to_container(OmegaConf.load(path))
     except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
@@ -120,18 +121,25 @@ def _register_experiment(path: Path, name: str) -> None:
         raise InputError(f"The manifest {path} must hold `key: value` lines.")
     defaults = content.setdefault("defaults", [])
     for group in GROUPS[1:]:  # `backend: tvm` means in a file what backend=tvm means in a command
-        if isinstance(content.get(group), str):
+        if isinstance(value := content.get(group), str):
             defaults.append({f"override /{group}": content.pop(group)})
+        elif group == "model" and group in overridden:
+            content.pop(group, None)
+        elif group != "model" and isinstance(value, dict) and "name" in value:
+            defaults.append({f"override /{group}": value.pop("name")})
     ConfigStore.instance().store(name, content, group="experiment", package="_global_")
 
 
 def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     """The overrides as Hydra needs them, and how many values each key takes."""
     arguments, counts, is_grid = [], dict[str, int](), "hydra/sweeper=" not in str(overrides)
+    keys = {override.partition("=")[0] for override in overrides}
+    if "model.source" in keys and "model.name" not in keys:
+        arguments.append("model.name=null")  # a preset's name must not stick to another model
     for override in overrides:
         key, _, value = override.partition("=")
         if key.lstrip("+") == "experiment":
-            name = _experiment(value)
+            name = _experiment(value, keys)
             node = ConfigStore.instance().repo.get("experiment", {}).get(f"{name}.yaml")
             axes = node and OmegaConf.select(node.node, "hydra.sweeper.params")
             is_grid &= not node or "hydra/sweeper" not in str(node.node.defaults)
@@ -145,10 +153,10 @@ def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     return arguments, counts
 
 
-def _experiment(value: str) -> str:
+def _experiment(value: str, overridden: Collection[str]) -> str:
     path = Path(value.strip("'\"")).expanduser()
     if path.suffix in (".yaml", ".yml") and ("," not in value or path.exists()):
-        _register_experiment(path, "own")
+        _register_experiment(path, "own", overridden)
         return "own"
     if "," in value:
         commands = " and ".join(f"`infersweep experiment={name}`" for name in value.split(","))

@@ -4,18 +4,28 @@ from collections.abc import Iterator
 
 from infersweep.backend import PLAIN, Backend, installed_backends
 from infersweep.digests import library_version
+from infersweep.errors import InputError
 from infersweep.machine import this_cpu
-from infersweep.manifest import Manifest, Quantization
-from infersweep.serving.tensors import Shapes
+from infersweep.manifest import BackendChoice, Manifest
+from infersweep.serving.tensors import Shape, Shapes
 from infersweep.tasks.base import Task
 
-_SHORTEST_GEAR = 16
+_LENGTHS = (16, 32, 48, 64, 128, 256, 512)
 
 
 def contenders(manifest: Manifest, task: Task) -> Iterator[Manifest]:
+    is_default = (
+        manifest.backend.name == manifest.reference["onnx"] and not manifest.backend.options
+    )
+    if manifest.lossy or manifest.optimization != "none" or not is_default:
+        raise InputError(
+            "contenders=true chooses the backend, optimization, quantization and precision itself. "
+            "Leave those out, or sweep them with contenders=false."
+        )
     for name, backend in installed_backends().items():
         if backend.libraries and all(map(library_version, backend.libraries)):
-            yield from _variants(manifest.plain(name).replace(contenders=False), backend, task)
+            own = manifest.replace(backend=BackendChoice(name=name), contenders=False)
+            yield from _variants(own, backend, task)
 
 
 def _variants(plain: Manifest, backend: Backend, task: Task) -> Iterator[Manifest]:
@@ -25,17 +35,18 @@ def _variants(plain: Manifest, backend: Backend, task: Task) -> Iterator[Manifes
     yield plain
     if not plain.dataset.path:  # nothing lossy could be recommended
         return
-    recipes = ["auto", "static_int8"] if plain.calibration.path else []
-    for name in [name for name in (*recipes, "dynamic_int8") if name in offered["quantization"]][
-        :1
-    ]:
-        yield plain.replace(quantization=Quantization.model_validate({"name": name}))
+    recipes = (
+        ["auto", "static_int8", "dynamic_int8"] if plain.calibration.path else ["dynamic_int8"]
+    )
+    if name := next((name for name in recipes if name in offered["quantization"]), None):
+        budget = plain.quantization.budget if name == "auto" else None
+        yield plain.replace(quantization=plain.quantization.replace(name=name, budget=budget))
     if "bf16" in offered["precision"] and this_cpu().computes_in("bf16"):
         yield plain.replace(precision="bf16")
 
 
-def shorter_lengths(shapes: Shapes) -> list[tuple[int, int]]:
+def shorter_lengths(task: Task, shapes: Shapes) -> tuple[Shape, ...] | None:
     """Gears that spare a fixed artifact most of its padding. The last is the job's own."""
-    batch, length = next(iter(shapes.values()))
-    lengths = [_SHORTEST_GEAR * factor for factor in (1, 2, 3, 4, 8, 16, 32)]
-    return [(batch, size) for size in (*(n for n in lengths if n < length), length)]
+    (batch, length), spec = next(iter(shapes.values())), next(iter(task.inputs.values()))
+    lengths = [*(size for size in _LENGTHS if size < length), length]
+    return None if spec.fixed(1) else tuple((n,) if spec.fixed(0) else (batch, n) for n in lengths)

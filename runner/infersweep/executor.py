@@ -10,6 +10,7 @@ from infersweep.backend import Backend, install_advice
 from infersweep.errors import UnsupportedError
 from infersweep.plan import Job
 from infersweep.progress import Progress
+from infersweep.serving.tensors import Shapes
 from infersweep.steps import Artifact, Step
 from infersweep.workers import Call, Imported, Reply, Workers
 
@@ -56,5 +57,5 @@ def session_step(function: str, job: Job, backend: Backend, built: Step, **more:
     )
 
 
-def probe_step(job: Job, backend: Backend, built: Step) -> Step:
-    return session_step("probe", job, backend, built, shapes=job.request.shapes)
+def probe_step(job: Job, backend: Backend, built: Step, shapes: Shapes) -> Step:
+    return session_step("probe", job, backend, built, shapes=shapes)

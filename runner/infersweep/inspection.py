@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from infersweep.manifest import Model
 from infersweep.serving.tensors import TensorSpec, format_shapes
 from infersweep.shapes import OPEN, example_shapes, outline
-from infersweep.source import resolve_source
+from infersweep.source import inferred_task, resolve_source
 from infersweep.tasks import task_for
 
 
@@ -41,6 +41,8 @@ def inspect(name: str) -> Inspection:
     source = resolve_source(model, with_weights=False)
     task, header = task_for(source, model), source.header
     words = ["infersweep", f"model.source={_for_hydra(name)}"]
+    if not (header or inferred_task(source.config)):
+        words.append(f"model.task={source.task}")
     if any(OPEN in shape for shape in outline(task.inputs, {}, task.usual_shape).values()):
         words.append(f"input_shape={_for_hydra(format_shapes(example_shapes(task.inputs)))}")
     words.append(f"backend={'' if header else 'pytorch,'}onnxruntime,tvm")

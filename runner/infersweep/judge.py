@@ -93,6 +93,8 @@ def _doubt(baseline: Result | None) -> str:
 
 def _shortfalls(result: Result) -> Iterator[str]:
     goal, metrics = result.goal, result.metrics
+    if "speedup" not in metrics:
+        yield "Its baseline was not timed beside it."
     if result.lossy and not result.scoring:
         yield "Lossy and not scored: give dataset.path to learn what it costs."
     if (retention := metrics.get("retention", 1)) < goal.min_retention - 1e-12:

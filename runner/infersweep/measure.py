@@ -72,5 +72,10 @@ def _turn(attempt: Attempt, number: int) -> Turn:
         examples = list(job.examples.inputs) if job.examples else [job.task.raw_sample(shapes)]
         examples = examples[:: 1 + len(examples) // _MOST_EXAMPLES]
     return Turn(
-        number, shapes, job.manifest.measure, job.task.setup(shapes, job.fixed_gears), examples
+        number,
+        shapes,
+        job.timed_shapes,
+        job.manifest.measure,
+        job.task.setup(shapes, job.fixed_gears),
+        examples,
     )

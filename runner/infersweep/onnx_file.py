@@ -27,6 +27,10 @@ class OnnxHeader:
     index_limits: dict[str, int]
     gives_probabilities: bool
 
+    @property
+    def is_convolutional(self) -> bool:
+        return self.operators["Conv"] > self.operators["MatMul"]
+
 
 def read_onnx(path: Path) -> OnnxHeader:
     model = onnx.ModelProto()

@@ -1,5 +1,6 @@
 """Turns manifests into jobs: checks every input, drops repeats, and adds the baselines."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from infersweep.backend import Backend, Request, find_backend
 from infersweep.calibration import calibration_step
 from infersweep.contenders import contenders, shorter_lengths
-from infersweep.digests import digest, digest_files
+from infersweep.digests import digest, digest_files, library_version
 from infersweep.errors import InputError
 from infersweep.machine import choose_cores, this_cpu
 from infersweep.manifest import (
@@ -62,6 +63,11 @@ class Job:
     def fixed_gears(self) -> tuple[Shapes, ...]:
         """None if its artifact has the source's dynamic axes."""
         return self.request.gears if self.backend.fixes_shapes else ()
+
+    @property
+    def timed_shapes(self) -> tuple[Shapes, ...]:
+        """All are checked and scored. A pipeline picks the smallest gear that holds a row."""
+        return self.request.gears if self.cohort.scope == "pipeline" else (self.request.shapes,)
 
     @property
     def folder(self) -> Path:
@@ -141,7 +147,7 @@ def _requests(manifest: Manifest, task: Task) -> Iterator[Request]:
         task.require_pipeline()
     timed = gears = task.gears(requested, manifest.dynamic_dims)
     if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
-        manifest = manifest.replace(dynamic_dims=tuple(shorter_lengths(timed[0])))
+        manifest = manifest.replace(dynamic_dims=shorter_lengths(task, timed[0]))
         gears = task.gears(requested, manifest.dynamic_dims)
     cores = choose_cores(manifest.measure.threads)
     for shapes in timed:
@@ -179,7 +185,12 @@ def _job(
     examples, held_out = inputs.examples(manifest, manifest.dataset), None
     request = replace(request, folder=manifest.output_dir / name / "convert")
     if manifest.quantization.calibrated:
-        held_out = inputs.examples(manifest, _calibration_data(manifest))
+        try:
+            held_out = inputs.examples(manifest, _calibration_data(manifest))
+        except InputError as error:
+            raise InputError(
+                re.sub(r"dataset\.(?=path|input)", "calibration.", str(error))
+            ) from None
         request = replace(request, calibration=calibration_step(request, held_out, examples))
     dataset = manifest.dataset
     part = f"[:{dataset.limit}]" if dataset.seed is None else f"[{dataset.limit} at random]"
@@ -193,7 +204,8 @@ def _job(
         cpu=request.cpu.name,
     )
     records = manifest.tuning.records and _content(manifest.tuning.records)
-    identity = digest([key, task, examples, held_out, request.cpu, records])
+    versions = list(map(library_version, find_backend(manifest.backend.name).libraries))
+    identity = digest([key, task, examples, held_out, request.cpu, records, versions])
     return Job(name, identity, request, examples, cohort, baseline, requested_by)
 
 

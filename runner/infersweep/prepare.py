@@ -24,7 +24,8 @@ from infersweep.workers import Call, Imported, Workers
 def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
     """The last checks of the input, so their log is not yet in the output folder."""
     with NamedTemporaryFile() as log:
-        outputs = verify.run_source(Executor(job, workers, progress, Path(log.name)))
+        executor = Executor(job, workers, progress, Path(log.name))
+        outputs = [verify.run_source(executor, shapes) for shapes in job.timed_shapes]
     attempt = Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
     with attempt.guarded():
         attempt.step = plan_build(job.backend, job.request)
@@ -45,7 +46,7 @@ def start_early(job: Job, workers: Workers, progress: Progress) -> None:
 def make_folder(attempt: Attempt) -> None:
     job = attempt.job
     (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
-    _save(job.manifest.model_dump(mode="json"), job.folder / "manifest.yaml")
+    _save(job.manifest.model_dump(mode="json", exclude=PLACES), job.folder / "manifest.yaml")
     attempt.executor.log.touch()
 
 
@@ -70,9 +71,12 @@ def build(attempt: Attempt) -> None:
 
 def check(attempt: Attempt) -> None:
     assert attempt.step
-    job = attempt.job
-    probed = attempt.executor.build(probe_step(job, job.backend, attempt.step), "checking")
-    pairs = verify.paired_outputs(attempt.source_outputs, probed.folder)
+    job, pairs = attempt.job, []
+    for shapes, expected in zip(job.timed_shapes, attempt.source_outputs, strict=True):
+        probed = attempt.executor.build(
+            probe_step(job, job.backend, attempt.step, shapes), "checking"
+        )
+        pairs += verify.paired_outputs(expected, probed.folder)
     attempt.metrics |= probed.facts.metrics | verify.distances(pairs)
     verify.check(pairs, job.manifest.lossy)
 
@@ -80,11 +84,7 @@ def check(attempt: Attempt) -> None:
 def score(attempt: Attempt) -> None:
     job, shapes = attempt.job, attempt.job.request.shapes
     if job.examples and attempt.step:
-        # What is timed is what is scored: a pipeline picks the smallest gear that holds a row.
-        gears = (
-            job.fixed_gears if job.cohort.scope == "pipeline" else [shapes][: len(job.fixed_gears)]
-        )
-        setup = job.task.setup(shapes, gears, batch=1)
+        setup = job.task.setup(shapes, job.timed_shapes if job.fixed_gears else (), batch=1)
         more = {"pipeline": job.task.imported_pipeline, "setup": setup, "examples": job.examples}
         scoring = session_step("score", job, job.backend, attempt.step, **more)
         scored = attempt.executor.build(scoring, "scoring")

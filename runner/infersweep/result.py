@@ -81,8 +81,10 @@ class Sweep(Record):
 
 
 @contextmanager
-def claimed(folder: Path, jobs: Mapping[str, str], growing: bool = False) -> Iterator[None]:
-    """A folder holds one sweep, which may come back to finish, or if `growing` with more jobs."""
+def claimed(
+    folder: Path, jobs: Mapping[str, str], is_part: bool = False, continues: bool = False
+) -> Iterator[None]:
+    """A folder holds one sweep, which may come back to finish. A search comes in parts."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -94,11 +96,10 @@ def claimed(folder: Path, jobs: Mapping[str, str], growing: bool = False) -> Ite
                     raise InputError(f"{folder / name} is in the way. Use another output_dir.")
             _write(folder / "sweep.json", Sweep(id=uuid.uuid4().hex, jobs=dict(jobs)))
         elif (sweep := read_sweep(folder)).jobs != jobs:
-            shared = sweep.jobs.keys() & jobs.keys()
-            if not (growing and shared and all(sweep.jobs[name] == jobs[name] for name in shared)):
+            if not (continues or (is_part and jobs.items() <= sweep.jobs.items())):
                 raise InputError(
-                    f"{folder} holds another sweep: its settings, model, data or CPU differ. Use "
-                    "another output_dir, or delete that folder."
+                    f"{folder} holds another sweep: its settings, model, data, libraries or CPU "
+                    "differ. Use another output_dir, or delete that folder."
                 )
             _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, **jobs}))
         yield

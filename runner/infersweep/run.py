@@ -22,12 +22,14 @@ def run(
     workers: Workers,
     progress: Progress,
     searched_keys: Collection[str] = (),
+    continues: bool = False,
     also_check: Callable[[], None] = lambda: None,
     on_start: Callable[[], None] = lambda: None,
 ) -> list[Job]:
     """Bad input raises InputError before `on_start`. What goes wrong later costs one row.
 
-    With `searched_keys`, the manifests are one batch of a search over those keys.
+    With `searched_keys`, the manifests are one batch of a search over those keys, and
+    `continues` says that it is not the first.
     """
     jobs = plan(manifests, searched_keys)
     with (
@@ -41,10 +43,15 @@ def run(
         attempts = {attempt.job.name: attempt for attempt in begun}
         also_checked.get()
         with claimed(
-            manifests[0].output_dir, {job.name: job.identity for job in jobs}, bool(searched_keys)
+            manifests[0].output_dir,
+            {job.name: job.identity for job in jobs},
+            bool(searched_keys),
+            continues,
         ):
             on_start()
             open_jobs = {job for job in jobs if not _is_finished(job)}
+            if len(open_jobs) < len(jobs) and not searched_keys:
+                progress.done(f"{len(jobs) - len(open_jobs)} jobs", "kept from an earlier run")
             needed = {name for job in open_jobs for name in (job.name, job.baseline)}
             todo = [attempt for name, attempt in attempts.items() if name in needed]
             for attempt in todo:
@@ -98,4 +105,4 @@ def _at_once(jobs: Sequence[Job]) -> int:
 def _is_finished(job: Job) -> bool:
     result = read_result(job.folder)
     baseline = read_result(job.folder.with_name(job.baseline))
-    return all(known and known.status == "ok" for known in (result, baseline))
+    return all(known and "speedup" in known.metrics for known in (result, baseline))

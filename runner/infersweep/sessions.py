@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from infersweep.backend import OperatorTime
 from infersweep.isolation import report_progress
@@ -48,8 +50,15 @@ def probe(
     session = open_session(loader, artifact, cores)
     for number, sample in enumerate(samples):
         outputs = session.run(feed_for(session.inputs, sample))
-        np.savez(out / f"{number}.npz", names=list(outputs), *outputs.values())  # noqa: B026
+        np.savez(out / f"{number}.npz", *map(_numbers, outputs.values()), names=list(outputs))
     return Facts(metrics={"peak_memory_mb": _peak_memory_mb() - before})
+
+
+def _numbers(output: NDArray[Any]) -> NDArray[Any]:
+    """Texts are compared by a checksum."""
+    if output.dtype.kind not in "OU":
+        return output
+    return np.array([zlib.crc32(str(text).encode()) for text in output.flat]).reshape(output.shape)
 
 
 def score(
@@ -91,6 +100,7 @@ class Turn:
 
     number: int
     shapes: Shapes
+    gears: Sequence[Shapes]
     measure: Measure
     setup: Setup
     examples: Sequence[Any]
@@ -121,6 +131,8 @@ def time_round(
     for turn in turns:
         call: Callable[[], object]
         if pipeline:
+            for gear in turn.gears:  # a runtime may compile each when it first meets it
+                session.run(feed_for(session.inputs, task.samples(gear)[0]))
             call = _whole_pipeline(task.open(pipeline, turn.setup), session, turn)
         else:
             call = partial(session.run, feed_for(session.inputs, task.samples(turn.shapes)[0]))

@@ -99,14 +99,19 @@ def gears(
 
 
 def _opened(shapes: Shapes, inputs: Inputs, count: int) -> Shapes:
-    """One size is for the batch, or else the first dynamic axis. More are for the last ones."""
+    """One size is for the batch, or else the only dynamic axis. More are for the last ones."""
     batched = any(shape and not inputs[name].fixed(0) for name, shape in shapes.items())
     opened = {}
     for name, shape in shapes.items():
         axes = [axis for axis in range(len(shape)) if not inputs[name].fixed(axis)]
         if count == 1:
-            axes = [axis for axis in axes if axis == 0 or not batched][:1]
+            axes = [axis for axis in axes if axis == 0 or (not batched and len(axes) == 1)]
         opened[name] = tuple(OPEN if a in axes[-count:] else n for a, n in enumerate(shape))
+    if not any(OPEN in shape for shape in opened.values()):
+        raise InputError(
+            "dynamic_dims needs a dynamic axis, and this model's batch is fixed. Export it with a "
+            "dynamic batch, or mark another dynamic axis with -1 in input_shape."
+        )
     return opened
 
 

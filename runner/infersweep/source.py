@@ -29,6 +29,7 @@ _TASK_BY_HEAD = {
     "ForQuestionAnswering": "question-answering",
     "ForImageClassification": "image-classification",
 }
+_USUAL_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "pixel_values"}
 _TASKS = (*_TASK_BY_HEAD.values(), "feature-extraction")
 _OTHER_NAMES = {"sentence-similarity": "feature-extraction", "ner": "token-classification"}
 
@@ -65,8 +66,14 @@ def model_name(model: Model) -> str:
 
 def descriptions(folder: Path | None, with_code: bool = False) -> list[Path]:
     """The configuration, the tokenizer or image processor, and a trusted model's own code."""
-    patterns = (*_DESCRIPTIONS, _CODE) if with_code else _DESCRIPTIONS
-    return sorted({file for pattern in patterns if folder for file in folder.glob(pattern)})
+    files = {file for pattern in _DESCRIPTIONS if folder for file in folder.glob(pattern)}
+    return sorted(files) + (_own_code(folder) if folder and with_code else [])
+
+
+def _own_code(folder: Path) -> list[Path]:
+    """Only if a configuration points to some: else it is the user's, such as a training script."""
+    is_used = any(b'"auto_map"' in file.read_bytes() for file in folder.glob("*config.json"))
+    return sorted(folder.glob(_CODE)) if is_used else []
 
 
 def resolve_source(model: Model, *, with_weights: bool = True) -> Source:
@@ -111,7 +118,8 @@ def _onnx(path: Path, model: Model) -> Source:
         homes = (path.parent, path.parent.parent) if path.parent.name == "onnx" else [path.parent]
         folder = next((home for home in homes if (home / "config.json").exists()), None)
     config = _read_config(folder) if folder and (folder / "config.json").exists() else {}
-    task = _named_task(model) or _inferred_task(config) or "tensors"
+    has_other_inputs = folder and not model.tokenizer and header.inputs.keys() - _USUAL_INPUTS
+    task = _named_task(model) or (not has_other_inputs and inferred_task(config)) or "tensors"
     files = (path, *header.side_files)
     return Source("onnx", path, files, task, model.trust, config, folder, header=header)
 
@@ -124,22 +132,29 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
         raise InputError(f"{model.source} holds no checkpoint; name the file: model.source={file}")
     config = _read_config(folder)
     if with_weights and not weights:
+        advice = (
+            " Weights in a pytorch_model.bin are a pickle, which can run code: if it has one and "
+            "you trust it, add model.trust=true."
+        )
+        may_be_pickled = not model.trust and (commit or any(folder.glob(PICKLED_WEIGHTS)))
         raise InputError(
-            f"{model.source} has no model.safetensors. Weights in pytorch_model.bin are a pickle, "
-            "which can run code: if you trust their source, add model.trust=true."
+            f"{model.source} has no model.safetensors.{advice if may_be_pickled else ''}"
         )
     if with_weights and "auto_map" in config and not model.trust:
         raise InputError(
             f"{model.source} comes with code of its own. If you have read it and trust it, add "
             "model.trust=true."
         )
-    if not (task := _named_task(model) or _inferred_task(config)):
+    task = _named_task(model) or inferred_task(config)
+    if not (task or with_weights) and "vocab_size" in config:  # any text model has an encoder
+        task = "feature-extraction"
+    if not task or task == "tensors":
         architecture = (config.get("architectures") or ["of no stated architecture"])[0]
         raise InputError(
             f"Cannot tell the task of {model.source}, which is {architecture}. Set model.task to "
             f"one of {', '.join(_TASKS)}, or export it and give the .onnx file."
         )
-    code = sorted(folder.glob(_CODE)) if model.trust else []
+    code = _own_code(folder) if model.trust else []
     files = (*weights, *sorted(folder.glob(_INDEX)), folder / "config.json", *code)
     described_in = _tokenizer_folder(model) or folder
     return Source("checkpoint", folder, files, task, model.trust, config, described_in, commit)
@@ -157,12 +172,12 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _named_task(model: Model) -> str | None:
     task = (model.task or "").replace("_", "-")
-    if task and (task := _OTHER_NAMES.get(task, task)) not in _TASKS:
+    if task and (task := _OTHER_NAMES.get(task, task)) not in (*_TASKS, "tensors"):
         raise InputError(f"There is no task named {task}. {suggest(task, _TASKS)}")
     return task
 
 
-def _inferred_task(config: dict[str, Any]) -> str | None:
+def inferred_task(config: dict[str, Any]) -> str | None:
     architecture = (config.get("architectures") or [""])[0]
     if architecture.endswith("Model") and "Head" not in architecture and "vocab_size" in config:
         return "feature-extraction"

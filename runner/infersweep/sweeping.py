@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infersweep.compose import Batch, launch
+from infersweep.errors import InputError
 from infersweep.machine import locked
 from infersweep.manifest import Manifest
 from infersweep.progress import Progress
@@ -27,16 +28,16 @@ class Outcome:
 
 def run_sweep(overrides: Sequence[str]) -> Outcome:
     dated = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
-    interrupted = False
+    stop: BaseException | None = None
     with Workers() as trackers:
         try:
             with Progress() as progress, Workers() as workers:
                 runner = _Runner(workers, trackers, progress)
                 launch(overrides, dated, runner.run)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, InputError, OSError) as error:
             if not runner.started:
                 raise
-            interrupted = True
+            stop = error  # what has finished is still judged and logged
 
         from infersweep.finish import finish, track
 
@@ -48,10 +49,12 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
                 return verdicts, track(store, trackers, folder, verdicts, whole) if verdicts else ""
 
         try:
-            verdicts, problem = conclude(whole=not interrupted)
+            verdicts, problem = conclude(whole=stop is None)
         except KeyboardInterrupt:  # runs would stay RUNNING; a second interruption does leave
-            verdicts, problem = conclude(whole=not interrupted)
-    return Outcome(folder, verdicts, interrupted, problem)
+            verdicts, problem = conclude(whole=stop is None)
+    if isinstance(stop, Exception):
+        raise stop
+    return Outcome(folder, verdicts, stop is not None, problem)
 
 
 @dataclass
@@ -81,6 +84,7 @@ class _Runner:
             self.workers,
             self.progress,
             batch.searched_keys,
+            continues=bool(self.started),
             also_check=open_store,
             on_start=lambda: self.started.extend(batch.manifests),
         )

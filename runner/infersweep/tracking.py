@@ -24,6 +24,7 @@ _SWEEP, _JOB, _LOGGED = "infersweep.sweep", "infersweep.job", "infersweep.logged
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits for minutes
     with locked(Path("/tmp/infersweep-store-lock")):  # MLflow's first set-up of a store races
+        _create_whole(uri)
         client = MlflowClient(uri)
         if not (experiment := client.get_experiment_by_name(name)):
             # Without this tag the UI opens on its view for LLM traces, not on the runs.
@@ -37,7 +38,21 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     return client, experiment.experiment_id
 
 
+def _create_whole(uri: str) -> None:
+    """A new SQLite store appears at once: one that was killed while it was set up stays broken."""
+    file = Path(uri.removeprefix("sqlite:///"))
+    if uri.startswith("sqlite:///") and "?" not in uri and not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{file.name}.draft")
+        for leftover in (draft, Path(f"{draft}-journal")):
+            leftover.unlink(missing_ok=True)
+        MlflowClient(f"sqlite:///{draft}").search_experiments()
+        draft.rename(file)
+
+
 def check_experiment(uri: str, name: str) -> None:
+    # A server that does not answer must not hold up the jobs.
+    os.environ.update(MLFLOW_HTTP_REQUEST_TIMEOUT="10", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
     open_experiment(uri, name)
 
 
@@ -83,7 +98,7 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
         return
     run_id, now = run.info.run_id, int(time.time() * 1000)
     manifest = yaml.safe_load((folder / "manifest.yaml").read_bytes())
-    manifest = {key: value for key, value in manifest.items() if key not in ("mlflow", "reference")}
+    manifest = {key: value for key, value in manifest.items() if key != "reference"}
     parameters = dict(flatten(manifest)) | result.settings()
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
     metrics = [Metric(name, value, now, 0) for name, value in result.metrics.items()]

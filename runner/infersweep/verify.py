@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from infersweep.backend import find_backend, plan_build
 from infersweep.errors import InputError, JobError, MismatchError
 from infersweep.executor import Executor, probe_step
-from infersweep.serving.tensors import Arrays
+from infersweep.serving.tensors import Arrays, Shapes
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-5
 
 Pair = tuple[str, NDArray[Any], NDArray[Any]]
 
 
-def run_source(executor: Executor) -> Path:
+def run_source(executor: Executor, shapes: Shapes) -> Path:
     """The folder of the source's outputs. If the source cannot run, nothing can be checked."""
     job = executor.job
     name = job.manifest.reference[job.request.source.kind]
@@ -25,7 +25,7 @@ def run_source(executor: Executor) -> Path:
     try:
         plain = job.manifest.plain(name).replace(profile=False)
         built = plan_build(backend, replace(job.request, manifest=plain))
-        return executor.build(probe_step(job, backend, built), "running source").folder
+        return executor.build(probe_step(job, backend, built, shapes), "running source").folder
     except (JobError, OSError) as error:
         cause = f"{job.cohort.model} does not run on {name} at input_shape {job.cohort.input_shape}"
         raise InputError(f"{cause}: {error}") from None
@@ -59,7 +59,10 @@ def check(pairs: list[Pair], lossy: bool) -> None:
     for name, expected, actual in pairs:
         finite = np.isfinite(expected)
         if (np.isfinite(actual) != finite).any() or np.isnan(actual).any():
-            raise MismatchError(f"Its output {name} holds NaN or infinity.")
+            too = " So does the source's: give real inputs, as in dataset.path=FILE.npz."
+            raise MismatchError(
+                f"Its output {name} holds NaN or infinity.{too if np.isnan(expected).any() else ''}"
+            )
         error = np.abs(expected[finite] - actual[finite]).max(initial=0)
         allowed = RELATIVE_TOLERANCE * np.abs(expected[finite]).max(initial=0) + ABSOLUTE_TOLERANCE
         if error > allowed and not lossy:

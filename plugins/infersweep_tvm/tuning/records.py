@@ -1,6 +1,7 @@
 """Tuning records: one JSON line for each trial, in the order that they ran."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -58,6 +59,15 @@ def read_trials(path: Path) -> list[Trial]:
                 f"({' '.join(map(str, (*problem['loc'], problem['msg'])))}). Give the "
                 f"convert/{RECORDS} of a tuned job."
             ) from None
+    return trials
+
+
+def surviving_trials(journal: Path) -> list[Trial]:
+    """Those before the first damaged line."""
+    trials = []
+    with suppress(OSError, ValidationError):
+        for line in journal.read_bytes().splitlines():
+            trials.append(Trial.model_validate_json(line))
     return trials
 
 

@@ -26,7 +26,7 @@ from infersweep_tvm.tuning.records import (
     Machine,
     Trial,
     append_trial,
-    read_trials,
+    surviving_trials,
     write_trials,
 )
 from infersweep_tvm.tuning.search import Search, Space
@@ -114,8 +114,8 @@ def _trials(
     journal: Path, search: Search, bench: Bench, launches: Mapping[str, Launch], machine: Machine
 ) -> Iterator[Trial]:
     """Those that ran before, then new ones."""
-    earlier = read_trials(journal) if journal.exists() and journal.stat().st_size else []
-    write_trials(journal, earlier)  # drops a line that was cut short
+    earlier = surviving_trials(journal)
+    write_trials(journal, earlier)
     yield from earlier
     while proposal := search.propose():
         name, schedule = proposal

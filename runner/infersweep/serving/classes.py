@@ -14,14 +14,15 @@ def softmax(logits: NDArray[Any]) -> NDArray[Any]:
 
 
 class Classifier(Pipeline):
-    def choose(self, output: NDArray[Any]) -> tuple[int, dict[str, Any]]:
+    def choose(self, output: NDArray[Any]) -> tuple[Any, dict[str, Any]]:
         scores = output = output.reshape(-1)
         if self.options["activation"] == "softmax":
             scores = softmax(output)
         elif self.options["activation"] == "sigmoid":
             scores = 0.5 + 0.5 * np.tanh(output / 2)
         top = np.argsort(-output, kind="stable")[:5]
-        return int(top[0]), {"top": top.tolist(), "probabilities": scores[top].tolist()}
+        answer = int(top[0]) if self.options["chooses_one"] else scores.tolist()
+        return answer, {"top": top.tolist(), "probabilities": scores[top].tolist()}
 
     def present(self, prediction: Prediction) -> Any:
         pairs = zip(prediction.details["top"], prediction.details["probabilities"], strict=True)

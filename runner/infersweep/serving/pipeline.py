@@ -88,7 +88,10 @@ class Pipeline(ABC):
             yield real, self._stacked([row.arrays for _, row in real])
 
     def _stacked(self, rows: list[Arrays]) -> Arrays:
-        longest = max(next(iter(row.values())).shape for row in rows)
+        shapes = {next(iter(row.values())).shape for row in rows}
+        if len(shapes) > 1 and self.padding is None:
+            raise RefusedError("The model has no mask, so texts of unequal length share no batch.")
+        longest = max(shapes)
         count, *shape = self._smallest_gear((len(rows), *longest))
         rows = rows + rows[-1:] * (count - len(rows))
         batch = {}

@@ -21,7 +21,8 @@ class Text(Pipeline):
         self.tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=self.options["trusted"], **tokenizer_options
         )
-        self.padding = {"input_ids": self.tokenizer.pad_token_id or self.options["pad_id"]}
+        if self.options["pads"]:
+            self.padding = {"input_ids": self.tokenizer.pad_token_id or self.options["pad_id"]}
 
     def example(self, value: Any, context: str | None) -> Any:
         return (value,) if context is None else (value, context)

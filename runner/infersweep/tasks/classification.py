@@ -66,15 +66,21 @@ class Classifier(Labelled):
         is_regression = self.source.config.get("problem_type") == "regression"
         if is_regression or (self.source.header and self.source.header.gives_probabilities):
             activation = "none"
-        return super().options() | {"activation": activation}
+        return super().options() | {"activation": activation, "chooses_one": self._chooses_one}
 
     def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
         if not self._chooses_one:
             return self.drift(ours, exact)
         return float(moved_probability(*map(self.probabilities, (ours, exact))).mean())
 
-    def answer_text(self, answer: Any, example: Any) -> str:
-        return str(self.class_names[answer])
+    def answer_text(self, answer: Any, example: Any) -> str | None:
+        return self.class_names[int(answer)] if self._chooses_one else None
+
+    def agreement(self, answer: Any, baseline: Any) -> float:
+        if self._chooses_one:
+            return super().agreement(answer, baseline)
+        gap = max(abs(a - b) / max(1, abs(b)) for a, b in zip(answer, baseline, strict=True))
+        return round(max(0.0, float(1 - gap)), 6)
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         return {"logits": TensorSpec("float32", ("batch", len(self.class_names)))}
@@ -85,14 +91,14 @@ class Classifier(Labelled):
         return len(self.class_names) > 1 and problem == "single_label_classification"
 
     def labelled(self, examples: Examples, rows: Sequence[Row], dataset: Dataset) -> Examples:
+        if rows[0].label is None:
+            return examples
         if not self._chooses_one:
             raise InputError(
                 "This model does not choose one class of several (it is a regression or "
-                "multi-label model), so it cannot be scored. Leave out dataset.path to time it."
+                "multi-label model), so labels cannot score it. Add dataset.label_column=none."
             )
-        if rows[0].label is None:
-            return examples
-        labels, notes = self._match(rows, dataset), []
+        labels, notes = self._match(rows, dataset), [*examples.notes]
         if len(set(labels)) == 1 and dataset.limit:
             notes.append(
                 f"The {len(labels)} scored examples hold only one class, "

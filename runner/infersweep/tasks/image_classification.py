@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from infersweep.errors import InputError
+from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset, Model
 from infersweep.serving.images import open_image
 from infersweep.serving.pipeline import Prediction
@@ -23,7 +25,7 @@ from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 
 _NAMES = ("image", "img", "image_path", "path", "file", "file_name", "filename")
 _COLUMNS = Columns([[name] for name in _NAMES])
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".avif")
+_SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|webp|tiff?|p[pg]m|avif)", re.IGNORECASE)
 _NO_PROCESSOR = (
     "has no image processor. Say how it wants its pixels, as in model.image.crop=0.875 "
     "'model.image.mean=[0.485,0.456,0.406]' 'model.image.std=[0.229,0.224,0.225]'."
@@ -42,7 +44,7 @@ class ImageClassification(Classifier):
             self.libraries = ("pillow", "transformers")
         elif not (image.mean and image.std):
             self.only_arrays = f"{source.path} {_NO_PROCESSOR}"
-        self.size = (image.size * 2)[:2] if image.size else _size(file, source.config)
+        self.processor_size = _size(file, source.config)
         if source.kind == "checkpoint":
             dims = ("batch", source.config.get("num_channels", 3), "height", "width")
             self.inputs = {"pixel_values": TensorSpec("float32", dims)}
@@ -55,12 +57,12 @@ class ImageClassification(Classifier):
         lengths = {len(values) for values in (image.mean, image.std) if values}
         if lengths - {1, channels} or image.channels not in (None, channels):
             raise InputError(f"The model takes {channels} channel(s); model.image does not fit it.")
-        size = self.size
+        size = (image.size * 2)[:2] if image.size else self.processor_size
         self.usual_shape = (1, *size, channels) if self.channels_last else (1, channels, *size)
 
     def options(self) -> dict[str, Any]:
         return super().options() | {
-            "size": self.size,
+            "size": self.processor_size,
             "image": self.model.image.model_dump(),
             "channels_last": self.channels_last,
             "whole_numbers": "int" in self.spec.dtype,
@@ -78,12 +80,19 @@ class ImageClassification(Classifier):
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
         path = Path(dataset.path or "")
+        notes = []
         if path.is_dir():
-            rows = selected(_read_folders(path, dataset.label_column != "none"), dataset)
+            files = _visible_files(path)
+            found = [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
+            rows = selected(_by_class(path, found, dataset.label_column != "none"), dataset)
+            if others := sorted({*files} - {*found}):
+                notes.append(
+                    f"Left out, as no images: {listing((file.name for file in others), 3)}."
+                )
         else:
             rows = read_table(dataset, _COLUMNS)
         images, contents = zip(*(_checked(path.parent, row) for row in rows), strict=True)
-        return self.labelled(Examples(images, contents=contents), rows, dataset)
+        return self.labelled(Examples(images, contents=contents, notes=tuple(notes)), rows, dataset)
 
     def metrics(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> dict[str, float]:
         pairs = zip(predictions, labels, strict=True)
@@ -100,15 +109,21 @@ def _size(file: Path, config: dict[str, Any]) -> tuple[int, ...]:
     return (size, size) if isinstance(size, int) else tuple(size)
 
 
-def _read_folders(root: Path, with_labels: bool) -> list[Row]:
+def _visible_files(root: Path) -> list[Path]:
+    files = []
+    for folder, inner, names in os.walk(root, followlinks=True):
+        inner[:] = (name for name in inner if not name.startswith("."))
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _by_class(root: Path, files: Sequence[Path], with_labels: bool) -> list[Row]:
     """Takes the classes in turn, so that dataset.limit keeps them all."""
     by_class: dict[str | None, list[Row]] = {}
-    for path in sorted(root.rglob("*")):
-        parts = path.relative_to(root).parts
-        if path.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in parts):
-            label = parts[0] if len(parts) > 1 else None
-            row = Row(str(path), (str(path),), label if with_labels else None)
-            by_class.setdefault(label, []).append(row)
+    for path in files:
+        label = None if path.parent == root else path.relative_to(root).parts[0]
+        row = Row(str(path), (str(path),), label if with_labels else None)
+        by_class.setdefault(label, []).append(row)
     if with_labels and None in by_class and len(by_class) > 1:
         stray = by_class[None][0].place
         raise InputError(f"{stray} lies outside the class folders. Move it into one, or away.")

@@ -1,5 +1,6 @@
 """Extractive question answering, on SQuAD 1.1 and 2.0 and on tables with their columns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -97,4 +98,8 @@ def _answers(value: Any, place: str) -> list[str]:
         return _answers(value.get("text"), place)
     if isinstance(value, list):
         return [text for part in value for text in _answers(part, place)]
-    return [text] if (text := text_of(value, place)).strip() else []
+    if re.match(
+        r"""\[?\{['"](text|answer_start)|\[['"].*['"]\]$|\[\]$""", text := text_of(value, place)
+    ):
+        raise InputError(f"{place}: its answers are a list written as text. Save the data as JSON.")
+    return [text] if text.strip() else []

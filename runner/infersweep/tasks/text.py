@@ -28,7 +28,6 @@ def role_of(name: str) -> str:
 
 class TextTask(Task):
     libraries = ("transformers", "tokenizers")
-    pads_rows = True
     default_length = 128
 
     def __init__(self, source: Source, model: Model) -> None:
@@ -40,8 +39,12 @@ class TextTask(Task):
         if len(self.names) < len(self.inputs) or "input_ids" not in self.names:
             raise InputError(
                 f"Cannot tell which of {', '.join(self.inputs)} takes the token ids. A text model "
-                "has one such input, and may have others named like a mask, segments or positions."
+                "has one such input, and may have others named like a mask, segments or positions. "
+                "To run it on plain tensors, set model.task=tensors."
             )
+        # Without a mask the model would read padding, unless its fixed length always has some.
+        is_fixed = bool(self.inputs[self.names["input_ids"]].fixed(1))
+        self.pads_rows = is_fixed or "attention_mask" in self.names
         self.pad_id = source.config.get("pad_token_id") or 0
         self.longest = source.config.get("max_position_embeddings") or source.config.get(
             "n_positions"
@@ -63,7 +66,11 @@ class TextTask(Task):
         # Some tokenizers leave out segments that their model reads, and some models have none.
         kinds = self.source.config.get("type_vocab_size")
         segments = None if kinds is None else kinds > 1
-        return super().options() | {"pad_id": self.pad_id, "segments": segments}
+        return super().options() | {
+            "pads": self.pads_rows,
+            "pad_id": self.pad_id,
+            "segments": segments,
+        }
 
     def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
         gears = super().gears(requested, dynamic_dims)

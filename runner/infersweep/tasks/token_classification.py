@@ -51,14 +51,17 @@ class TokenClassification(Labelled, TextTask):
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
         path = Path(dataset.path or "")
-        if path.is_file() and path.suffix.lower() not in STRUCTURED:
+        if path.is_file() and path.suffix.lower() not in (*STRUCTURED, ".csv"):
             rows = selected(_conll(path, dataset.label_column != "none"), dataset)
         else:
             rows = read_table(dataset, _COLUMNS)
         for row in rows:
             lists = [row.inputs[0], row.inputs[0] if row.label is None else row.label]
             if not all(isinstance(x, list) and 0 < len(x) == len(lists[0]) for x in lists):
-                raise InputError(f"{row.place}: it needs a list of words, and a tag for each word.")
+                raise InputError(
+                    f"{row.place}: it needs a list of words, and a tag for each, as CoNLL, JSON "
+                    "and Parquet can hold them."
+                )
         words = [tuple(text_of(word, row.place) for word in row.inputs[0]) for row in rows]
         if rows[0].label is None:
             return Examples(words)
