@@ -90,7 +90,11 @@ def main(suite: str, *models: str) -> None:
             table = infersweep.sweep(
                 [
                     *(word.replace("SCRATCH", scratch) for word in SUITES[suite][name]),
-                    *("backend=tvm", "baseline=onnxruntime", "measure.rounds=10"),
+                    *(
+                        "backend=tvm",
+                        "baseline=onnxruntime",
+                        f"measure.rounds={10 if suite == 'tuned' else 5}",
+                    ),
                     f"tuning.trials={'0,1500' if suite == 'tuned' else 0}",
                     f"output_dir={scratch}/{name}",
                     f"mlflow.tracking_uri=sqlite:///{scratch}/mlflow.db",

@@ -70,6 +70,7 @@ def test_a_stray_quote_in_a_tsv_swallows_no_row(models, tmp_path):
         ('text,label\n"good,1\nbad,0\n', "line 2: check the quotes"),
         ("text,label\ngood,1\nbad,2\n", "line 3: the label '2' names none"),
         ("text,label\ngood,\n", "line 2: the label ''"),
+        ("text,label\n,1\n,0\n", "text is empty in every row"),
         ("text,label\n", "no examples"),
         ("", "no examples"),
     ],

@@ -155,7 +155,7 @@ def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
 
 def _experiment(value: str, overridden: Collection[str]) -> str:
     path = Path(value.strip("'\"")).expanduser()
-    if path.suffix in (".yaml", ".yml") and ("," not in value or path.exists()):
+    if path.suffix.lower() in (".yaml", ".yml") and ("," not in value or path.exists()):
         _register_experiment(path, "own", overridden)
         return "own"
     if "," in value:

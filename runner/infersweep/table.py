@@ -1,5 +1,6 @@
 """Results as a table: the rows of results.csv, and a summary for the terminal."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,7 +95,8 @@ def _table(results: Sequence[Result]) -> Table:
 
 def cell(template: str, result: Result) -> str:
     try:
-        return template.format_map(result.metrics)
+        is_open = result.metrics.get("speedup_high", 0) > 1000  # a few rounds that disagree
+        return template.format_map(result.metrics | ({"speedup_high": math.inf} if is_open else {}))
     except KeyError:
         return ""
 

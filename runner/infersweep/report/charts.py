@@ -56,6 +56,8 @@ def _trade_off(results: Sequence[Result]) -> Figure:
     def place(group: Sequence[Result]) -> Figure:
         return {"x": list(map(_ms, group)), "y": [r.metrics["retention"] for r in group]}
 
+    is_crowded = len(results) > _MOST_ROWS
+    labelled = [] if is_crowded else [*front[:_MOST_LABELS], results[-1]]
     line = {"shape": "hv", "color": _GREY, "width": 1}
     traces = [
         place(front) | {"name": "Pareto front", "mode": "lines", "line": line, "hoverinfo": "skip"}
@@ -66,16 +68,17 @@ def _trade_off(results: Sequence[Result]) -> Figure:
         ("misses it", _ORANGE),
     ):
         group = [result for result in results if _colour(result) == colour]
+        faint = colour + ("40" if is_crowded and colour != _GREEN else "a0")
         across = [(min(r.round_medians_ms), _ms(r), max(r.round_medians_ms)) for r in group]
         up = [[r.metrics[f"retention{end}"] for end in ("_low", "", "_high")] for r in group]
-        labels = [_text(r.job) if r in front[:_MOST_LABELS] or r.recommended else "" for r in group]
+        labels = [_text(r.job) if r.recommended or r in labelled else "" for r in group]
         traces.append(
             place(group)
             | {"name": name, "mode": "markers+text", "marker": {"color": colour, "size": 9}}
             | {"text": labels, "textposition": "top right", "cliponaxis": False}
             | {"hovertext": [_text(result.job) for result in group]}
             | {"hovertemplate": "%{hovertext}<br>%{x:.3~r} ms, %{y:.2%}<extra></extra>"}
-            | {"error_x": _bars(across, colour), "error_y": _bars(up, colour)}
+            | {"error_x": _bars(across, faint), "error_y": _bars(up, faint)}
         )
     goal = results[0].goal
     rule = {"type": "line", "line": {"dash": "dot", "color": _GREEN, "width": 1}}
@@ -85,7 +88,7 @@ def _trade_off(results: Sequence[Result]) -> Figure:
     shapes += [rule | {"yref": "paper", "y0": 0, "y1": 1, "x0": limit, "x1": limit}] * bool(limit)
     figure = _figure(
         "Latency against retention",
-        "median, ms (bars span the rounds)",
+        "median ms (bars: the rounds)",
         "retention (95% interval)",
         traces,
     )
@@ -113,9 +116,7 @@ def _distributions(results: Sequence[Result], folders: Mapping[str, Path]) -> Fi
                 box | style | {"y": [_text(result.job)], "hoverinfo": "x", "showlegend": False}
             )
     title = "Latency of single calls" + (", the fastest jobs" if len(results) == _MOST_ROWS else "")
-    return _by_job(
-        _figure(title, "ms (quartiles; 1st to 99th percentile)", "", traces), len(traces)
-    )
+    return _by_job(_figure(title, "ms (p1, quartiles, p99)", "", traces), len(traces))
 
 
 def _operators(results: Sequence[Result], folders: Mapping[str, Path]) -> Figure:

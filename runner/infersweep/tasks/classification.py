@@ -1,6 +1,7 @@
 """What the classifiers share: naming classes, matching labels, and counting right answers."""
 
 import re
+import unicodedata
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
@@ -143,5 +144,6 @@ class Classifier(Labelled):
 
 
 def plain(label: str) -> str:
-    """Spreadsheets turn 1 into 1.0, and folder names turn spaces into underscores."""
-    return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", label.strip()).replace("_", " ").casefold()
+    """Spreadsheets turn 1 into 1.0, and folder names split accents off and have underscores."""
+    text = unicodedata.normalize("NFKC", label).strip().replace("_", " ").casefold()
+    return re.sub(r"^0*(\d+)([.,]0+)?(e\+0+)?$", r"\1", text)

@@ -107,6 +107,9 @@ def read_table(dataset: Dataset, columns: Columns) -> list[Row]:
             f"expected one of: {expected}. Name yours with dataset.input_columns=NAME."
         )
     label = _label_column(dataset, [name for name in names if name not in inputs], columns)
+    for name in inputs:
+        if all(record.get(name) == "" for _, record in records):
+            raise InputError(f"{dataset.path}: the column {name} is empty in every row.")
     rows = []
     for place, record in records:
         for name in (*inputs, *([label] if label else [])):
