@@ -32,6 +32,7 @@ from infersweep_onnxruntime.session import OnnxRuntimeSession
 LOG = "search.csv"
 DEFAULT_BUDGET = 180
 _AIM = 0.75  # of the loss that the goal allows: a near miss would cost another candidate
+_WORTH_A_TRY = 0.9  # times the layers in float of a recipe that is good enough
 _CLEARLY_FASTER = 0.93  # else the earlier, plainer recipe stays, and noise does not pick
 _VALUES_TO_RANK_ON, _MOST_TO_RANK_ON = 800, 32
 
@@ -57,9 +58,12 @@ def search(
 ) -> Facts:
     with TemporaryDirectory(dir=out) as scratch:
         trials = _Trials(model, calibration, settings, judge, source, cpu, Path(scratch))
-        for recipe in _whole_recipes(settings, trials.header.is_convolutional, cpu):
+        is_convolutional = trials.header.is_convolutional
+        for recipe in _whole_recipes(settings, is_convolutional, cpu):
             # Those that round more coarsely than the first cannot mend its miss.
-            is_coarser = not (recipe.fused or recipe.method)
+            is_coarser = not (
+                recipe.fused or recipe.method or (is_convolutional and not recipe.calibrated)
+            )
             is_futile = is_coarser and not any(one.estimate.meets_goal for one in trials.tried)
             if not trials.tried or (trials.budget_used < 0.4 and not is_futile):
                 trials.add(recipe)
@@ -143,7 +147,7 @@ class _Trials:
         return None
 
     def keep_layers_in_float(self) -> None:
-        """Takes the most exact of the fastest recipes, and spares more and more of its layers."""
+        """Takes the most exact of the fastest recipes, and finds how few layers it must spare."""
         fastest = min(one.seconds for one in self.tried)
         near = (one for one in self.tried if one.seconds < 1.25 * fastest)
         start = max(near, key=lambda one: one.estimate.retention)
@@ -162,17 +166,22 @@ class _Trials:
         harm = isolated(rank, on_progress=report_progress)
         left = [sum([*harm.values()][count:]) for count in range(len(harm))]
         others = [one.seconds for one in self.tried if one.estimate.meets_goal]
-        last, count = start, 0
-        while not last.estimate.meets_goal and last.seconds < min([self.float_seconds, *others]):
+        to_beat = min([self.float_seconds, *others])
+        last, count, too_few, enough = start, 0, 0, len(harm)
+        while self.budget_used < 1:
             # Harms add up, so the last candidate's loss tells how much harm may be left.
-            share = _AIM * (1 - self.judge.min_retention) / (1 - last.estimate.retention)
-            enough = (n for n in range(count + 1, len(harm)) if left[n] <= share * left[count])
-            if not (count := next(enough, 0)) or self.budget_used > 1:
+            loss = max(1 - last.estimate.retention, 1e-9)
+            room = left[count] * _AIM * (1 - self.judge.min_retention) / loss
+            count = next((n for n in range(too_few + 1, len(harm)) if left[n] <= room), enough)
+            if count >= (enough if enough == len(harm) else enough * _WORTH_A_TRY):
                 return
             spared = (*(start.settings.keep_float or ()), *sorted([*harm][:count]))
             if not (tried := self.add(start.settings.replace(keep_float=spared))):
                 return
+            if not tried.estimate.meets_goal and tried.seconds > to_beat:
+                return
             last = tried
+            too_few, enough = (too_few, count) if tried.estimate.meets_goal else (count, enough)
 
     def winner(self) -> _Candidate:
         good = [one for one in self.tried if one.estimate.meets_goal]

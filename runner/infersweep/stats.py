@@ -25,7 +25,9 @@ def speedup(rounds: Rounds, baseline: Rounds) -> dict[str, float]:
     ratio = np.median(np.concatenate(baseline)) / np.median(np.concatenate(rounds))
     logs = np.log([np.median(b) / np.median(r) for b, r in zip(baseline, rounds, strict=False)])
     margin = np.exp(stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / np.sqrt(len(logs)))
-    return _interval("speedup", ratio, ratio / margin, ratio * margin)
+    # Fast rounds hold more calls, so the ratio of all calls may lie off the rounds' own centre.
+    centres = ratio, np.exp(logs.mean())
+    return _interval("speedup", ratio, min(centres) / margin, max(centres) * margin)
 
 
 def differ(ours: Sequence[float], theirs: Sequence[float]) -> bool:
