@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -55,10 +56,10 @@ def main(mode: str, count: str = "40") -> None:
         print(f"Called busy: {sum('was busy' in ' '.join(v.caveats) for v in verdicts)}")
 
         def regressions() -> int:
-            pairs = zip(folders[::2], folders[1::2], strict=False)
+            pairs = product(folders[::2], folders[1::2])
             return sum(any(change.regressed for change in compare(*pair)) for pair in pairs)
 
-        print(f"compare failed {regressions()} of {len(folders) // 2} pairs of equal sweeps")
+        print(f"compare failed {regressions()} of {(len(folders) // 2) ** 2} pairs of equal sweeps")
         for folder, verdict in zip(folders[1::2], verdicts[1::2], strict=True):
             job = verdict.results[1]
             metrics = job.metrics | {"latency_p50_ms": job.metrics["latency_p50_ms"] * 1.15}

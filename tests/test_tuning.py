@@ -75,6 +75,17 @@ def test_records_read_as_saved_or_as_a_kill_left_them(tmp_path, text):
     assert [trial.cost for trial in read_trials(tmp_path / "r.jsonl")] == [0.5]
 
 
+def test_kernel_names_stay_as_stored_records_have_them(tmp_path):
+    from test_tvm_kernels import declare, lowered, model_of
+
+    model = model_of(declare(x=(1, 8, 9, 9)), "c = Conv(x, w)", "y = Relu(c)", w=(16, 8, 3, 3))
+    assert [launch.workload.name for launch in lowered(model, tmp_path).launches] == [
+        "elementwise_f42b0ba040f1",
+        "convolution_1fdb44e69e33",
+        "elementwise_53d0c3b2b5af",
+    ]
+
+
 @pytest.fixture
 def model(tmp_path):
     text = """(float[1, 1, 24, 24] x) => (float[1, 32, 11, 11] y) {
