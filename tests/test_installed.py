@@ -36,6 +36,6 @@ def test_the_demo_runs_from_a_wheel(tmp_path, cache_dir):
             "onnxruntime": "ok",
             "onnxruntime-dynamic_int8": "ok",
             "tvm": "ok",
-            "pytorch-dynamic_int8": "unsupported",
+            "pytorch-dynamic_int8": "ok",
             "tvm-dynamic_int8": "unsupported",
         }

@@ -101,7 +101,9 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     manifest = {key: value for key, value in manifest.items() if key != "reference"}
     parameters = dict(flatten(manifest)) | result.settings()
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
-    metrics = [Metric(name, value, now, 0) for name, value in result.metrics.items()]
+    # The Compare page plots the first.
+    ordered = sorted(result.metrics.items(), key=lambda metric: metric[0] != "latency_p50_ms")
+    metrics = [Metric(name, value, now, 0) for name, value in ordered]
     for name, points in result.curves.items():
         metrics += [Metric(name, value, now, step) for step, value in points]
     status = "FINISHED" if result.status in ("ok", "unsupported") else "FAILED"
