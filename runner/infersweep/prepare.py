@@ -11,7 +11,7 @@ from infersweep import verify
 from infersweep.attempt import Attempt
 from infersweep.backend import plan_build
 from infersweep.cache import link_files
-from infersweep.errors import InfersweepError
+from infersweep.errors import InfersweepError, JobError
 from infersweep.executor import Executor, probe_step, session_step
 from infersweep.manifest import PLACES
 from infersweep.plan import Job
@@ -27,8 +27,10 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
         executor = Executor(job, workers, progress, Path(log.name))
         outputs = [verify.run_source(executor, shapes) for shapes in job.timed_shapes]
     attempt = Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
-    with attempt.guarded():
+    try:
         attempt.step = plan_build(job.backend, job.request)
+    except JobError as error:
+        attempt.error = error
     return attempt
 
 
