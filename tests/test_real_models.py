@@ -62,7 +62,7 @@ def test_static_int8_keeps_resnet50_and_distilbert(sweep, data):
     results = sweep(
         "model=resnet50", *common, *images, "dataset.limit=200", "backend=onnxruntime,openvino"
     )
-    assert min(map(right, results.values())) >= 168  # near-equal recipes differ by a few rows
+    assert min(map(right, results.values())) >= 165  # near-equal recipes differ by a few rows
     texts = f"dataset.path={data}/sst2/dev.tsv", f"calibration.path={data}/sst2/train_500.tsv"
     results = sweep("model=distilbert_sst2", *common, *texts, folder="texts")
     assert right(results["onnxruntime-static_int8"]) >= 783

@@ -11,6 +11,10 @@ import infersweep
 from infersweep.errors import InputError
 from infersweep.machine import this_cpu
 from infersweep.serving.tensors import RefusedError
+from infersweep_onnxruntime import quantize
+from infersweep_onnxruntime.outliers import tame_outliers
+from infersweep_onnxruntime.recipes import Recipe
+from infersweep_onnxruntime.session import OnnxRuntimeSession
 from test_sweeps import sentences
 from tiny_models import graph
 
@@ -93,6 +97,26 @@ def test_static_int8_of_a_transformer_touches_only_its_weights_products(sweep, t
     assert {"MatMul"} <= {n.op_type for n in nodes if rounded & {*n.input}} <= {"MatMul", "Gemm"}
     with pytest.raises(InputError, match="Every calibration example is also scored"):
         sweep(*texts, *overrides, f"calibration.path={tmp_path}/scored.tsv")
+
+
+def test_taming_a_norms_outliers_is_exact_and_spares_int8(tmp_path, tmp_path_factory):
+    text = (
+        "(float[8, 64] x) => (float[8, 64] y) { n = LayerNormalization(x, g) \n y = MatMul(n, w) }"
+    )
+    random, gains = np.random.default_rng(0), np.float32([40, *[1] * 63])
+    model = graph(text, g=gains, w=random.standard_normal((64, 64), np.float32) / gains[:, None])
+    onnx.save(model, tmp_path / "model.onnx")
+    feed, errors = {"x": random.standard_normal((8, 64), np.float32)}, []
+    exact = OnnxRuntimeSession(tmp_path, 1).run(feed)["y"]
+    for refined in (False, True):
+        out = tmp_path_factory.mktemp("int8")
+        recipe = Recipe(refined=refined, reduce_range=True)
+        quantize.dynamic(out, model=tmp_path, recipe=recipe, saturates=False)
+        errors.append(np.abs(OnnxRuntimeSession(out, 1).run(feed)["y"] - exact).mean())
+    assert errors[1] < errors[0] / 3
+    tame_outliers(model.graph, keep_float=())
+    onnx.save(model, tmp_path / "model.onnx")
+    np.testing.assert_allclose(OnnxRuntimeSession(tmp_path, 1).run(feed)["y"], exact, atol=1e-4)
 
 
 def test_half_precision_keeps_fp32_at_the_edges(sweep, texts, tmp_path):

@@ -15,6 +15,7 @@ from infersweep.onnx_file import read_onnx
 from infersweep.serving.tensors import Arrays
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import opset, replace_nodes, rewritten, save
+from infersweep_onnxruntime.outliers import tame_outliers
 
 RANGES, OPERATORS = "ranges.json", "operators.json"
 PRODUCTS = ("MatMul", "Gemm")
@@ -53,6 +54,7 @@ def calibrate(
     header = read_onnx(model / MODEL)
     operators = operators or (_CONVOLUTIONAL if header.is_convolutional else PRODUCTS)
     if set(operators) <= set(PRODUCTS):
+        tame_outliers(graph.graph, keep_float=())
         _branch_before(graph.graph, operators)
     (out / OPERATORS).write_text(json.dumps(operators))
     save(graph, out)

@@ -19,6 +19,7 @@ from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save
 from infersweep_onnxruntime.calibrate import OPERATORS, PRODUCTS, RANGES
+from infersweep_onnxruntime.outliers import tame_outliers
 from infersweep_onnxruntime.recipes import Recipe
 from infersweep_onnxruntime.tables import quantize_tables
 
@@ -58,9 +59,12 @@ def _quantizing(
         raise UnsupportedError(f"The graph has no layer {name}. {suggest(name, layers)}")
     tables, left = 0, list(operators)
     with TemporaryDirectory(dir=out) as scratch:  # the quantizer writes beside its input
-        if recipe.tables_by_row and "Gather" in recipe.operators:
+        if recipe.refined:
             graph, left = onnx.load(model / MODEL), [name for name in left if name != "Gather"]
-            tables = quantize_tables(graph.graph, recipe.keep_float)
+            if "Gather" in recipe.operators:
+                tables = quantize_tables(graph.graph, recipe.keep_float)
+            if not (model / RANGES).exists():  # else calibration did, before it took the ranges
+                tame_outliers(graph.graph, recipe.keep_float)
             save(graph, Path(scratch))
             del graph
         else:

@@ -10,7 +10,8 @@ class Recipe(Record):
     signed_weights: bool = True
     per_channel: bool = True
     reduce_range: bool = False
-    tables_by_row: bool = False
+    refined: bool = False
+    """Whether to add our own: a scale for each row of a table, and norms' outliers tamed."""
     keep_float: tuple[str, ...] = ()
     computed_products: bool = True
     """Whether a MatMul without weights, as in attention, is quantized too."""
@@ -39,7 +40,7 @@ def recipe_for(quantization: Quantization, cpu: Cpu) -> Recipe:
     ours = Recipe(
         reduce_range=cpu.saturates_int8,
         computed_products=False,
-        tables_by_row=True,
+        refined=True,
         operators=operators,
     )
     overrides = quantization.model_dump(include=set(Recipe.model_fields), exclude_none=True)
