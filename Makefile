@@ -3,7 +3,7 @@ EXPERIMENT ?= demo
 PORT ?= 5000
 BIN := .venv/bin
 
-.PHONY: demo sweep ui test test-real lint setup
+.PHONY: demo sweep ui test test-real test-slow lint setup
 
 demo: setup
 	$(BIN)/infersweep -m experiment=demo $(ARGS)
@@ -21,7 +21,10 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-real: setup
-	$(BIN)/pytest -m real $(ARGS)
+	$(BIN)/pytest -m 'real and not slow' $(ARGS)
+
+test-slow: setup
+	INFERSWEEP_TEST_KILLS=20 $(BIN)/pytest -m real -k 'slow or killed_at_any' $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -56,7 +56,7 @@ def test_killed_at_any_moment_the_same_command_finishes(models, tmp_path):
     start = time.monotonic()
     subprocess.run(words("whole"), cwd=tmp_path, check=True)
     seconds, chance = time.monotonic() - start, random.Random(0)
-    for number in range(int(os.environ.get("INFERSWEEP_TEST_KILLS", 6))):
+    for number in range(int(os.environ.get("INFERSWEEP_TEST_KILLS", 4))):
         with subprocess.Popen(words(name := f"run{number}"), cwd=tmp_path) as process:
             time.sleep(seconds * chance.random() ** 0.5)  # late moments have more to lose
             process.kill()
@@ -90,6 +90,7 @@ def test_a_sigterm_while_logging_leaves_no_run_running(models, tmp_path, cache_d
     )
 
 
+@pytest.mark.slow
 def test_a_locked_store_loses_nothing(models, tmp_path, cache_dir):
     words = command(models, f"cache_dir={cache_dir}")
     subprocess.run(words, cwd=tmp_path, check=True)
@@ -143,6 +144,7 @@ def test_threads_default_to_the_cpus_that_the_process_may_use(models, tmp_path, 
     assert {result.cohort.threads for result in read_results(tmp_path / "out")} == {1}
 
 
+@pytest.mark.slow
 def test_a_model_over_2_gb(sweep, tmp_path):
     layers = "\n".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(33))
     model = graph(f"(float[1, 4096] h0) => (float[1, 4096] h33) {{ {layers} }}")

@@ -47,12 +47,14 @@ def test_resnet50_on_imagenet(sweep, data, tmp_path):
         assert "cat" in json.loads(answer)[0]["label"]
 
 
+@pytest.mark.slow
 def test_roberta_on_squad2(sweep, data):
     overrides = "baseline=onnxruntime", f"dataset.path={data}/squad/dev_300.json"
     result = sweep("model=roberta_squad2", *overrides)["onnxruntime"]
     assert result.metrics["f1"] == pytest.approx(0.849, abs=0.01)
 
 
+@pytest.mark.slow
 def test_static_int8_keeps_resnet50_and_distilbert(sweep, data):
     common = "quantization=static_int8", "baseline=onnxruntime"
     images = (

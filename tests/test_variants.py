@@ -146,6 +146,7 @@ def test_pytorchs_int8_is_smaller_and_near(sweep, texts, tmp_path):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_torch_compile_gives_the_same_outputs(sweep, texts):
     results = all_ok(sweep(*texts, "backend=pytorch", "optimization=compile", "input_shape=1x24"))
     assert results["pytorch-compile"].metrics["agreement"] == 1
