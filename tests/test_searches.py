@@ -37,7 +37,8 @@ def outlier(tmp_path):
     return f"model.source={tmp_path}/m.onnx", *data
 
 
-@pytest.mark.real  # which recipes it goes on with depends on their speed
+@pytest.mark.real
+@pytest.mark.slow  # which recipes it goes on with depends on their speed
 def test_auto_spares_the_fragile_layer_and_its_winner_rebuilds(sweep, outlier, tmp_path):
     results = sweep(*outlier, "quantization=auto")
     assert list(results) == ["onnxruntime", "onnxruntime-exact", "onnxruntime-exact-auto"]
