@@ -60,12 +60,10 @@ def _judged(old: Result, new: Result, max_slowdown: float, max_loss: float) -> t
         return f"stopped working ({new.status}): {new.reason}", True
     problems, remarks = [], []
     (before, old_rounds), (after, new_rounds) = _time(old, new), _time(new, old)
-    # Noise only adds time, so a real change shows in the fastest round too.
-    ratios = after / before, min(new_rounds) / min(old_rounds)
     if stats.differ(old_rounds, new_rounds):
-        if min(ratios) > 1 + max_slowdown:
+        if after > before * (1 + max_slowdown):
             problems.append("slower")
-        elif max(ratios) < 1 / (1 + max_slowdown):
+        elif before > after * (1 + max_slowdown):
             remarks.append("faster")
     if old.cohort.cpu != new.cohort.cpu:
         remarks.append("another CPU, so timed against its baseline")

@@ -31,12 +31,13 @@ def speedup(rounds: Rounds, baseline: Rounds) -> dict[str, float]:
 
 
 def differ(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether the rounds of two runs differ beyond their noise: Welch's test, one-sided at 95%."""
-    logs = [np.log(ours), np.log(theirs)]
-    variances = np.array([one.var(ddof=1) / len(one) for one in logs]) + 1e-18
-    freedom = variances.sum() ** 2 / (variances**2 / [len(one) - 1 for one in logs]).sum()
-    gap = abs(np.median(logs[0]) - np.median(logs[1]))
-    return bool(gap > stdtrit(freedom, 0.95) * np.sqrt(variances.sum()))
+    """Whether the rounds of two runs differ beyond their noise, one-sided at 95%.
+
+    The test is Yuen's, which trims the extremes: one odd round must not hide a change.
+    """
+    from scipy.stats import ttest_ind  # slow to import, and a sweep does not need it
+
+    return bool(ttest_ind(np.log(ours), np.log(theirs), equal_var=False, trim=0.2).pvalue < 0.1)
 
 
 def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> dict[str, float]:
