@@ -2,8 +2,11 @@ PYTHON ?= python3
 EXPERIMENT ?= demo
 PORT ?= 5000
 BIN := .venv/bin
+CONDA ?= $(firstword $(shell for c in micromamba mamba conda; do command -v $$c; done; true))
+# Where the backends look for the interpreters that they need.
+ENVS := $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/infersweep
 
-.PHONY: demo sweep ui test test-real test-slow lint setup
+.PHONY: demo sweep ui test test-real test-slow lint setup mindspore-env training-env
 
 demo: setup
 	$(BIN)/infersweep -m experiment=demo $(ARGS)
@@ -20,7 +23,7 @@ ui: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-real: setup
+test-real: setup mindspore-env training-env
 	$(BIN)/pytest -m 'real and not slow' $(ARGS)
 
 test-slow: setup
@@ -30,6 +33,16 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+mindspore-env:
+	$(if $(CONDA),,$(error Python 3.7 comes from conda-forge: install micromamba, mamba or conda))
+	test -x "$(ENVS)/mindspore/bin/pip" || "$(CONDA)" create --quiet --yes \
+		--prefix "$(ENVS)/mindspore" --override-channels --channel conda-forge python=3.7 pip
+	"$(ENVS)/mindspore/bin/python" -m pip install --quiet --requirement environments/mindspore.txt
+
+training-env:
+	$(PYTHON) -m venv "$(ENVS)/training"
+	"$(ENVS)/training/bin/python" -m pip install --quiet --requirement environments/training.txt
 
 setup: .venv/installed
 

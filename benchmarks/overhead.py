@@ -115,6 +115,7 @@ def scoring() -> None:
             Path(),
             artifact=folder,
             loader=OnnxRuntimeSession,
+            gpu=None,
             pipeline=TextClassifier,
             examples=examples,
             **common,

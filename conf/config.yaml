@@ -28,6 +28,9 @@ model:
     mean: null              # subtracted from pixels that run from 0 to 1; one, or one a channel
     std: null               # what they are then divided by
 
+backend:
+  python: null              # another interpreter to run the model in; default: the backend's own
+
 quantization:               # null keeps the recipe's own choice; no effect under `none`
   per_channel: null         # one scale for each output channel, not one for the tensor
   reduce_range: null        # 7-bit weights, which cannot saturate on a CPU without VNNI
@@ -49,8 +52,8 @@ tuning:                     # for backends that search, such as tvm; the others 
   records: null             # a tuning.jsonl to apply, and to go on from; it is never changed
   seed: 0
 
-precision: fp32             # fp32, fp16 or bf16; inputs and outputs stay fp32
-device: cpu
+precision: null             # fp32 (the default), fp16 or bf16; inputs and outputs stay fp32
+device: cpu                 # cpu, cuda or ascend
 input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's
 dynamic_dims: null          # the gears that one artifact serves: [1,2,3] or [[1,64],[1,128]]
 
@@ -88,7 +91,7 @@ measure:
   rounds: 5                 # each in a fresh process, with the jobs shuffled
   warmup: null              # untimed calls before each round; default: until timings settle
   threads: null             # default: the physical cores that this process may use
-  scope: model              # or pipeline: from the raw text or image to the answer
+  scope: model              # pipeline: from raw input to answer; training_step: a step of fine-tuning
 
 contenders: false           # in place of one variant, those worth trying on every backend
 profile: false              # time each operator too, in a run of its own

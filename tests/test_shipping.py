@@ -1,6 +1,7 @@
 """inspect, predict, export and the Python API."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -191,3 +192,19 @@ def test_a_script_with_no_main_guard_sweeps_twice(models, cache_dir, tmp_path):
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout.splitlines() == ["1x32 True float64", "2x32 True float64"]
+
+
+def test_one_wrong_gear_spoils_the_artifact_that_serves_it(sweep, models):
+    geared = "backend=geared", "backend.fault=wrong_pairs", "dynamic_dims=[1,2]"
+    result = sweep(f"model.source={models}/dense.onnx", *geared)["geared-fault_wrong_pairs-1x32"]
+    assert (result.status, result.metrics["output_max_abs_diff"]) == ("mismatch", 0)
+    assert result.reason.startswith("At its gear 2x32")
+
+
+def test_loading_a_model_leaves_the_caller_its_cores(sweep, models, tmp_path):
+    sweep(
+        f"model.source={models}/dense.onnx", "input_shape=1x32", "backend=tvm", "measure.threads=1"
+    )
+    before = os.sched_getaffinity(0)
+    infersweep.load(tmp_path / "out/tvm")({"x": np.ones((1, 32))})
+    assert os.sched_getaffinity(0) == before

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU: offline rewrites, then int8 or fp16."""
+"""ONNX Runtime: offline rewrites, then int8 or fp16."""
 
 from typing import ClassVar
 
@@ -6,7 +6,9 @@ from infersweep.backend import Backend, Request
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 from infersweep_onnx import LIBRARIES, onnx_model
-from infersweep_onnxruntime.recipes import PRESETS, recipe_for
+from infersweep_onnxruntime.recipes import PRESETS, preparation, recipe_for
+
+_PORTABLE = ("none", "exact", "O1")
 
 
 class OnnxRuntime(Backend):
@@ -19,42 +21,42 @@ class OnnxRuntime(Backend):
         "optimization": ["none", "O1", "O2", "O3", "all", "exact"],
         "quantization": ["none", "dynamic_int8", "static_int8", "auto", *PRESETS],
         "precision": ["fp32", "fp16"],
+        "device": ["cpu", "cuda"],
     }
+
+    def runtime_on(self, device: str) -> tuple[str, ...]:
+        return ("onnxruntime-gpu",) if device == "cuda" else self.runtime
 
     def plan(self, request: Request) -> Step:
         manifest, model = request.manifest, onnx_model(request)
-        quantization = manifest.quantization
+        quantization, on_cpu = manifest.quantization, manifest.device == "cpu"
+        if not on_cpu and (quantization.name != "none" or manifest.optimization not in _PORTABLE):
+            raise UnsupportedError(
+                "int8, and optimization past O1, make operators that would fall back to the CPU."
+            )
         if manifest.optimization not in ("none", "exact"):
-            model = self._optimize(model, manifest.optimization, request)
+            level = {"level": manifest.optimization, "source": request.source, "cpu": request.cpu}
+            model = self._rewrite("optimize:optimize", model=model, **level)
         if manifest.precision == "fp16":
             if quantization.name != "none":
                 raise UnsupportedError("onnxruntime has no int8 together with precision=fp16.")
-            return self._rewrite("halve:halve", model=model, cpu=request.cpu)
+            return self._rewrite("halve:halve", model=model, cpu=request.cpu if on_cpu else None)
         if quantization.name == "auto":
             return self._search(model, request)
         return model if quantization.name == "none" else self._quantize(model, request)
 
-    def _optimize(self, model: Step, level: str, request: Request) -> Step:
-        return self._rewrite(
-            "optimize:optimize", model=model, level=level, source=request.source, cpu=request.cpu
-        )
-
     def _quantize(self, model: Step, request: Request) -> Step:
-        settings, kind = request.manifest.quantization, "dynamic"
+        settings, cpu = request.manifest.quantization, request.cpu
         if settings.budget or (settings.method and not settings.calibrated):
             raise UnsupportedError("quantization.method is for static_int8, and budget for auto.")
-        if settings.fused:
-            model = self._optimize(model, "O2", request)
-        if request.calibration:
-            choices = {"method": settings.method, "operators": settings.operators}
-            kind, model = (
-                "static",
-                self._rewrite(
-                    "calibrate:calibrate", model=model, calibration=request.calibration, **choices
-                ),
-            )
-        recipe, saturates = recipe_for(settings, request.cpu), request.cpu.saturates_int8
-        return self._rewrite(f"quantize:{kind}", model=model, recipe=recipe, saturates=saturates)
+        for function, arguments in preparation(settings, request.calibration, request.source, cpu):
+            model = self._rewrite(function, model=model, **arguments)
+        return self._rewrite(
+            "quantize:static" if settings.calibrated else "quantize:dynamic",
+            model=model,
+            recipe=recipe_for(settings, cpu),
+            saturates=cpu.saturates_int8,
+        )
 
     def _search(self, model: Step, request: Request) -> Step:
         from infersweep.searching import Judge  # it imports the tasks, which --help need not

@@ -1,12 +1,13 @@
 """Searches for the fastest int8 recipe that meets the goal, on the calibration examples alone."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory, mkdtemp
 from time import monotonic
 
@@ -23,9 +24,8 @@ from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnxruntime import quantize
-from infersweep_onnxruntime.calibrate import OPERATORS, calibrate
-from infersweep_onnxruntime.optimize import optimize
-from infersweep_onnxruntime.recipes import recipe_for
+from infersweep_onnxruntime.calibrate import OPERATORS
+from infersweep_onnxruntime.recipes import preparation, recipe_for
 from infersweep_onnxruntime.sensitivity import rank_layers
 from infersweep_onnxruntime.session import OnnxRuntimeSession
 
@@ -33,6 +33,7 @@ LOG = "search.csv"
 DEFAULT_BUDGET = 180
 _AIM = 0.75  # of the loss that the goal allows: a near miss would cost another candidate
 _WORTH_A_TRY = 0.9  # times the layers in float of a recipe that is good enough
+_NEAR = 1.25  # times the fastest: one short timing cannot tell such candidates apart
 _CLEARLY_FASTER = 0.93  # else the earlier, plainer recipe stays, and noise does not pick
 _VALUES_TO_RANK_ON, _MOST_TO_RANK_ON = 800, 32
 
@@ -57,7 +58,8 @@ def search(
     cpu: Cpu,
 ) -> Facts:
     with TemporaryDirectory(dir=out) as scratch:
-        trials = _Trials(model, calibration, settings, judge, source, cpu, Path(scratch))
+        budget = settings.budget or DEFAULT_BUDGET
+        trials = _Trials(model, calibration, budget, judge, source, cpu, Path(scratch))
         is_convolutional = trials.header.is_convolutional
         for recipe in _whole_recipes(settings, is_convolutional, cpu):
             # Those that round more coarsely than the first cannot mend its miss.
@@ -104,23 +106,22 @@ def _whole_recipes(given: Quantization, is_convolutional: bool, cpu: Cpu) -> Ite
     yield from dict.fromkeys(Quantization.model_validate(option | fixed) for option in options)
 
 
+@dataclass
 class _Trials:
-    def __init__(
-        self,
-        model: Path,
-        calibration: Path,
-        settings: Quantization,
-        judge: Judge,
-        source: Source,
-        cpu: Cpu,
-        scratch: Path,
-    ) -> None:
-        self.start, self.budget = monotonic(), settings.budget or DEFAULT_BUDGET
-        self.model, self.calibration, self.judge = model, calibration, judge
-        self.source, self.cpu, self.scratch = source, cpu, scratch
-        self.header = read_onnx(model / MODEL)
-        self.reference = judge.outputs(OnnxRuntimeSession, model, calibration)
-        (self.float_seconds,) = judge.seconds(OnnxRuntimeSession, [model], calibration)
+    model: Path
+    calibration: Path
+    budget: float
+    judge: Judge
+    source: Source
+    cpu: Cpu
+    scratch: Path
+
+    def __post_init__(self) -> None:
+        self.start, self.header = monotonic(), read_onnx(self.model / MODEL)
+        self.reference = self.judge.outputs(OnnxRuntimeSession, self.model, self.calibration)
+        (self.float_seconds,) = self.judge.seconds(
+            OnnxRuntimeSession, [self.model], self.calibration
+        )
         self.tried: list[_Candidate] = []
         self._graphs: dict[str, Path] = {}
 
@@ -149,7 +150,7 @@ class _Trials:
     def keep_layers_in_float(self) -> None:
         """Takes the most exact of the fastest recipes, and finds how few layers it must spare."""
         fastest = min(one.seconds for one in self.tried)
-        near = (one for one in self.tried if one.seconds < 1.25 * fastest)
+        near = (one for one in self.tried if one.seconds < _NEAR * fastest)
         start = max(near, key=lambda one: one.estimate.retention)
         if start.estimate.meets_goal or start.seconds > self.float_seconds or self.budget_used > 1:
             return
@@ -190,7 +191,7 @@ class _Trials:
             return max(useful, key=lambda one: one.estimate.retention)
         if not good:
             return max(self.tried, key=lambda one: one.estimate.retention)
-        close = [one for one in good if one.seconds < 1.25 * min(one.seconds for one in good)]
+        close = [one for one in good if one.seconds < _NEAR * min(one.seconds for one in good)]
         if len(close) == 1:
             return close[0]
         folders = [one.folder for one in close]
@@ -201,19 +202,16 @@ class _Trials:
     def _graph_for(self, settings: Quantization) -> Path:
         """Fused and calibrated as the recipe says. Recipes share these."""
         model = self.model
-        if settings.fused:
-            model = self._once(optimize, model=model, level="O2", source=self.source, cpu=self.cpu)
-        if settings.calibrated:
-            choices = {"method": settings.method, "operators": settings.operators}
-            model = self._once(calibrate, model=model, calibration=self.calibration, **choices)
+        for name, arguments in preparation(settings, self.calibration, self.source, self.cpu):
+            if (key := repr((name, model, arguments))) not in self._graphs:
+                folder = Path(mkdtemp(dir=self.scratch))
+                step = partial(
+                    resolve_name(f"{__package__}.{name}"), folder, model=model, **arguments
+                )
+                isolated(step, on_progress=report_progress)
+                self._graphs[key] = folder
+            model = self._graphs[key]
         return model
-
-    def _once(self, step: Callable[..., object], **arguments: object) -> Path:
-        if (key := repr((step, arguments))) not in self._graphs:
-            folder = Path(mkdtemp(dir=self.scratch))
-            isolated(partial(step, folder, **arguments), on_progress=report_progress)
-            self._graphs[key] = folder
-        return self._graphs[key]
 
 
 def _describe(settings: Quantization) -> str:

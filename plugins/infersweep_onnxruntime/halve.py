@@ -15,13 +15,16 @@ from infersweep_onnx.files import rewritten, save
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention")
 
 
-def halve(out: Path, *, model: Path, cpu: Cpu) -> Facts:
+def halve(out: Path, *, model: Path, cpu: Cpu | None) -> Facts:
+    """`cpu` is None if a GPU is to run it."""
     graph = OnnxModel(onnx.load(model / MODEL))
     graph.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
     graph.topological_sort()
     if not _halves(graph.model):
         raise UnsupportedError("Nothing to halve: the graph has no fp32 weights.")
     save(graph.model, out)
+    if not cpu:
+        return Facts()
     # Where the CPU has no fp16 kernel, the runtime casts the weights back as it loads them.
     as_run = rewritten(out / MODEL, "ORT_ENABLE_BASIC")
     halves = _halves(as_run)

@@ -1,7 +1,10 @@
 """The parameters behind each name of the `quantization` group."""
 
+from collections.abc import Iterator
+
 from infersweep.machine import Cpu
 from infersweep.manifest import Quantization, Record
+from infersweep.source import Source
 
 
 class Recipe(Record):
@@ -45,3 +48,14 @@ def recipe_for(quantization: Quantization, cpu: Cpu) -> Recipe:
     )
     overrides = quantization.model_dump(include=set(Recipe.model_fields), exclude_none=True)
     return PRESETS.get(quantization.name, ours).replace(**overrides)
+
+
+def preparation(
+    settings: Quantization, calibration: object, source: Source, cpu: Cpu
+) -> Iterator[tuple[str, dict[str, object]]]:
+    """The rewrites before the rounding. A search and its winner.yaml must agree on them."""
+    if settings.fused:
+        yield "optimize:optimize", {"level": "O2", "source": source, "cpu": cpu}
+    if settings.calibrated:
+        choices = {"method": settings.method, "operators": settings.operators}
+        yield "calibrate:calibrate", {"calibration": calibration, **choices}

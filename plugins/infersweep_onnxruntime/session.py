@@ -1,27 +1,45 @@
 """Runs an ONNX file."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
-from infersweep.serving.tensors import Arrays, TensorSpec
+from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
 
 _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
+_PROVIDERS = {
+    "cpu": ("CPUExecutionProvider", {}),
+    # By default, fp32 products keep 10 bits, and memory grows in powers of two.
+    "cuda": ("CUDAExecutionProvider", {"use_tf32": 0, "arena_extend_strategy": "kSameAsRequested"}),
+}
 
 
 class OnnxRuntimeSession:
-    def __init__(self, folder: Path, threads: int, trace: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, threads: int, device: str = "cpu", trace: Path | None = None
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3  # its warnings about the graph mean nothing to a caller
         if trace:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
+        provider, settings = _PROVIDERS[device]
+        if device == "cuda":
+            onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip installed them
         self.session = onnxruntime.InferenceSession(
-            folder / "model.onnx", options, ["CPUExecutionProvider"]
+            folder / "model.onnx", options, [(provider, settings)]
         )
+        self.device = device
+        self.session.disable_fallback()
+        if (used := self.session.get_providers()[0]) != provider:
+            raise RefusedError(
+                f"ONNX Runtime would run on its {used}, not on {device}. It needs onnxruntime-gpu, "
+                "and the CUDA and cuDNN that it was built for."
+            )
         self.outputs = [o.name for o in self.session.get_outputs() if o.type.startswith("tensor")]
         self.inputs = {}
         for value in self.session.get_inputs():
@@ -32,3 +50,20 @@ class OnnxRuntimeSession:
 
     def run(self, inputs: Arrays) -> Arrays:
         return dict(zip(self.outputs, self.session.run(self.outputs, inputs), strict=True))
+
+    def staged(self, inputs: Arrays) -> Callable[[], None]:
+        binding = self.session.io_binding()
+        values = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(array, self.device)
+            for name, array in inputs.items()
+        }
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in self.outputs:
+            binding.bind_output(name, self.device)
+
+        def call(_alive: object = values) -> None:
+            self.session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+
+        return call

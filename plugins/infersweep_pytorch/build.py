@@ -13,7 +13,7 @@ from infersweep.errors import UnsupportedError
 from infersweep.machine import Cpu
 from infersweep.source import Source
 from infersweep.steps import Facts
-from infersweep_pytorch.session import INT8_WEIGHTS, LOADING, load_model
+from infersweep_pytorch.session import INT8_WEIGHTS, LOADING, from_pretrained, load_model
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
@@ -31,10 +31,21 @@ def gather(out: Path, *, source: Source) -> None:
     (out / LOADING).write_text(json.dumps(loading))
 
 
-def halve(out: Path, *, model: Path, precision: str, cpu: Cpu) -> Facts:
+def add_head(out: Path, *, model: Path, classes: int) -> Facts:
+    _derive(out, model)
+    torch.manual_seed(0)
+    from_pretrained(model, num_labels=classes)[0].save_pretrained(out)
+    return Facts(
+        notes=(f"The checkpoint has no classifier, so it got a new one of {classes} classes.",)
+    )
+
+
+def halve(out: Path, *, model: Path, precision: str, cpu: Cpu | None) -> Facts:
+    """`cpu` is None if a GPU is to run it."""
     _derive(out, model, dtype=_DTYPES[precision])
     load_model(model).to(getattr(torch, _DTYPES[precision])).save_pretrained(out)
-    return Facts(notes=() if cpu.computes_in(precision) else (halved_only("PyTorch", precision),))
+    is_native = not cpu or cpu.computes_in(precision)
+    return Facts(notes=() if is_native else (halved_only("PyTorch", precision),))
 
 
 def quantize(out: Path, *, model: Path, per_channel: bool) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +24,29 @@ _CLASSES = {
 }
 
 
+def from_pretrained(folder: Path, **settings: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and Transformers' report of the weights that it missed."""
+    loading = json.loads((folder / LOADING).read_bytes())
+    model, report = getattr(modeling_auto, _CLASSES[loading["task"]]).from_pretrained(
+        folder,
+        dtype=getattr(torch, loading["dtype"]),
+        trust_remote_code=loading["trusted"],
+        use_safetensors=None if loading["trusted"] else True,
+        output_loading_info=True,
+        **settings,
+    )
+    return model, report
+
+
 def load_model(folder: Path) -> Any:
     loading = json.loads((folder / LOADING).read_bytes())
-    kind, trusted = getattr(modeling_auto, _CLASSES[loading["task"]]), loading["trusted"]
     if (folder / INT8_WEIGHTS).exists():
+        kind, trusted = getattr(modeling_auto, _CLASSES[loading["task"]]), loading["trusted"]
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with modeling_utils.no_init_weights():
             model = kind.from_config(config, trust_remote_code=trusted, dtype=torch.float32)
         return _with_int8_weights(model, load_file(folder / INT8_WEIGHTS)).eval()
-    model, report = kind.from_pretrained(
-        folder,
-        dtype=getattr(torch, loading["dtype"]),
-        trust_remote_code=trusted,
-        use_safetensors=None if trusted else True,
-        output_loading_info=True,
-    )
+    model, report = from_pretrained(folder)
     # Transformers fills these with random numbers. An encoder's pooler is not in its output.
     if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
         raise RefusedError(
@@ -66,10 +75,16 @@ def _with_int8_weights(model: Any, saved: dict[str, Any]) -> Any:
 
 
 class PyTorchSession:
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(self, folder: Path, threads: int, device: str = "cpu") -> None:
         torch.set_num_threads(threads)
-        self.model = model = load_model(folder)
-        self.dtype = model.dtype
+        if device == "cuda":
+            if not torch.cuda.is_available():
+                raise RefusedError(
+                    f"PyTorch {torch.__version__} finds no GPU. Install its CUDA build."
+                )
+            torch.backends.cudnn.allow_tf32 = False  # else fp32 convolutions keep 10 bits
+        self.model = model = load_model(folder).to(device)
+        self.dtype, self.device = model.dtype, model.device.type
         if model.main_input_name == "pixel_values":
             self.inputs = {"pixel_values": TensorSpec("float32")}
         else:
@@ -83,9 +98,26 @@ class PyTorchSession:
             self.model = torch.compile(model, options={"freezing": True})
 
     def run(self, inputs: Arrays) -> Arrays:
-        tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
-        if "pixel_values" in tensors:
-            tensors["pixel_values"] = tensors["pixel_values"].to(self.dtype)
+        outputs = self.forward(self._tensors(inputs))
+        return {name: v.cpu().float().numpy() for name, v in outputs.items() if torch.is_tensor(v)}
+
+    def staged(self, inputs: Arrays) -> Callable[[], None]:
+        tensors, wait = self._tensors(inputs), torch.get_device_module(self.device).synchronize
+
+        def call() -> None:
+            self.forward(tensors)
+            wait()
+
+        return call
+
+    def forward(self, tensors: dict[str, Any]) -> Any:
         with torch.inference_mode():
-            outputs = self.model(**tensors, return_dict=True)
-        return {name: v.float().numpy() for name, v in outputs.items() if torch.is_tensor(v)}
+            return self.model(**tensors, return_dict=True)
+
+    def _tensors(self, inputs: Arrays) -> dict[str, Any]:
+        return {
+            name: torch.from_numpy(array).to(
+                self.device, self.dtype if name == "pixel_values" else None
+            )
+            for name, array in inputs.items()
+        }

@@ -59,10 +59,11 @@ class TvmSession:
 
 def start_threads(threads: int) -> None:
     """Left alone, TVM takes half of the machine's CPUs, whichever this process may use."""
-    cores = sorted(os.sched_getaffinity(0))[:threads]
+    allowed = sorted(os.sched_getaffinity(0))
     os.environ["TVM_NUM_THREADS"] = str(threads)
     configure = tvm.get_global_func("runtime.config_threadpool")
-    configure(_ONE_CORE_FOR_EACH_THREAD, threads, [str(core) for core in cores])
+    configure(_ONE_CORE_FOR_EACH_THREAD, threads, [str(core) for core in allowed[:threads]])
+    os.sched_setaffinity(0, allowed)  # it narrows the caller too, and all that the caller starts
 
 
 def allocate(size: int) -> NDArray[Any]:

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean, median
 from typing import Self
@@ -19,6 +20,8 @@ from infersweep.result import CHANGED, Result, Variant, write_result
 from infersweep.scores import Scores, against_baseline, changed_answers
 from infersweep.sessions import Round
 from infersweep.steps import Facts, Step
+
+_MOST_PLOTTED = 500
 
 
 @dataclass(eq=False)
@@ -54,11 +57,15 @@ class Attempt:
         if self.scores and baseline.scores:
             changed = changed_answers(job, self.scores, baseline.scores)
             (job.folder / "benchmark" / CHANGED).write_text(json.dumps(changed))
+        curves = dict(self.facts.curves)
         rounds = [] if self.error else [round_.samples for round_ in self.rounds]
         if rounds:
             first_shape = next(iter(job.request.shapes.values()), ())
             metrics |= stats.latency(rounds, batch=first_shape[0] if first_shape else 1)
             metrics["load_s"] = median(round_.load_seconds for round_ in self.rounds)
+            if job.task.trains:
+                steps = islice(chain(*rounds), _MOST_PLOTTED)
+                curves["step_ms"] = [(n, seconds * 1e3) for n, seconds in enumerate(steps)]
             if not baseline.error:
                 metrics |= stats.speedup(rounds, [round_.samples for round_ in baseline.rounds])
             (job.folder / "benchmark" / "samples.json").write_text(json.dumps({"rounds_s": rounds}))
@@ -80,7 +87,7 @@ class Attempt:
             status=self.error.status if self.error else "ok",
             reason=str(self.error or ""),
             metrics=metrics,
-            curves=self.facts.curves,
+            curves=curves,
             round_medians_ms=tuple(median(samples) * 1e3 for samples in rounds),
             busy=round(max(0, fmean([round_.busy for round_ in self.rounds] or [0])), 3),
             scoring=self.scores.scoring if self.scores else None,
@@ -92,12 +99,17 @@ class Attempt:
 
     def _environment(self) -> dict[str, object]:
         job = self.job
-        libraries = {"infersweep", "numpy", *job.backend.libraries, *job.task.libraries}
+        interpreter, versions = (
+            job.backend.interpreter(job.manifest),
+            job.backend.versions(job.manifest),
+        )
+        libraries = {"infersweep", "numpy", *job.task.libraries, *(() if interpreter else versions)}
         libraries.update(*(step.libraries for step in self.step.chain()) if self.step else ())
         return {
             "instruction_sets": job.request.cpu.instruction_sets,
             "python": platform.python_version(),
             "libraries": {name: library_version(name) for name in sorted(libraries)},
+            "interpreter": interpreter and {"python": interpreter.version, "libraries": versions},
             "model": job.request.source.content,
             "data": job.examples.digest if job.examples else None,
         }

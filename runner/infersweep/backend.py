@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from infersweep.digests import library_version
 from infersweep.errors import InputError, UnsupportedError, suggest
+from infersweep.gpu import this_gpu
+from infersweep.interpreters import Interpreter, environment_python, find_interpreter
 from infersweep.machine import FULL_RANGE_INT8, Cpu
 from infersweep.manifest import Manifest, Record
 from infersweep.serving.tensors import Shapes
@@ -40,6 +42,10 @@ class Request:
     def source(self) -> Source:
         return self.task.source
 
+    @property
+    def backend(self) -> "Backend":
+        return find_backend(self.manifest.backend.name)
+
 
 class OperatorTime(NamedTuple):
     name: str
@@ -53,15 +59,19 @@ class Backend(ABC):
 
     session: ClassVar[str]
     """`module:Class` of its Session. Exports copy the module: it may import only its library,
-    NumPy and infersweep.serving."""
+    NumPy and infersweep.serving. Off the CPU, it also gets the keyword `device`."""
     profiler: ClassVar[str | None] = None
     """`module:function`, from (folder, threads, inputs, seconds) to a list of OperatorTime."""
     worker: ClassVar[str]
+    """Backends of one worker share a process's imports. Libraries that clash need their own."""
     libraries: ClassVar[tuple[str, ...]]
+    """The distributions that it needs."""
     runtime: ClassVar[tuple[str, ...]] = ()
     """Those that the session needs, if not all."""
     extra: ClassVar[str | None] = None
     """The extra of infersweep that installs `libraries`."""
+    environment: ClassVar[str | None] = None
+    """If `libraries` cannot live beside ours: the name of the environment that has them."""
     supports: ClassVar[Mapping[str, Sequence[str]]] = {}
     """The values that it honours of each setting in PLAIN, where those are not all."""
     options: ClassVar[type[Record]] = Record
@@ -75,6 +85,41 @@ class Backend(ABC):
     def plan(self, request: Request) -> Step:
         """The last step of the chain that builds the artifact. May raise UnsupportedError."""
 
+    def complete(self, manifest: Manifest) -> Manifest:
+        """Adds what a file of its own says, before jobs are made. May raise InputError."""
+        return manifest
+
+    def settings_files(self, request: Request) -> Mapping[str, str]:
+        """Texts for the job's convert/ folder, which gets them even if nothing can be built."""
+        return {}
+
+    def session_for(self, scope: str) -> str:
+        return self.session
+
+    def runtime_on(self, device: str) -> tuple[str, ...]:
+        return self.runtime or self.libraries
+
+    def offers(self, key: str) -> Sequence[str]:
+        return self.supports.get(key, PLAIN[key])
+
+    def interpreter(self, manifest: Manifest) -> Interpreter | None:
+        """The one that runs its sessions, unless that is ours."""
+        python = manifest.backend.python or environment_python(self.environment)
+        return find_interpreter(python, self.runtime_on(manifest.device)) if python else None
+
+    def versions(self, manifest: Manifest) -> Mapping[str, str | None]:
+        """Of its libraries, where its sessions run."""
+        if interpreter := self.interpreter(manifest):
+            return interpreter.libraries
+        names = *self.libraries, *self.runtime_on(manifest.device)
+        return {name: library_version(name) for name in names}
+
+    def guest_step(self, request: Request, function: str, arguments: Mapping[str, Any]) -> Step:
+        """A step in its `environment`. The function gets its arguments through JSON."""
+        own = {"python": self.interpreter(request.manifest), "function": function, **arguments}
+        package = function.partition(":")[0].partition(".")[0]
+        return Step("infersweep.interpreters:run_step", own, self.worker, code=(package,))
+
     def step(self, function: str, arguments: Mapping[str, Any], **more: Any) -> Step:
         """A step that uses this backend's worker and libraries."""
         return Step(function, arguments, self.worker, self.libraries, self.extra, **more)
@@ -85,32 +130,62 @@ PLAIN: Mapping[str, Sequence[str]] = {
     "optimization": ("none",),
     "quantization": ("none",),
     "precision": ("fp32",),
+    "device": ("cpu",),
+    "measure.scope": ("model", "pipeline"),
 }
 
 
-def plan_build(backend: Backend, request: Request) -> Step:
+def plan_build(request: Request) -> Step:
     """Raises UnsupportedError unless every setting is honoured and every library installed."""
-    manifest, name = request.manifest, request.manifest.backend.name
+    backend, manifest = request.backend, request.manifest
+    if reason := refusal(backend, manifest, request.source):
+        raise UnsupportedError(reason)
+    last = backend.plan(request)
+    if manifest.device == "cuda" and not this_gpu():
+        raise UnsupportedError("CUDA finds no GPU on this machine. Use device=cpu.")
+    if reason := missing_library(backend, manifest):
+        raise UnsupportedError(reason)
+    for step in last.chain():
+        if step.search and manifest.backend.python:
+            raise UnsupportedError("A search times in our interpreter. Leave out backend.python.")
+        if missing := [library for library in step.libraries if not library_version(library)]:
+            raise UnsupportedError(f"{missing[0]} is not installed. {install_advice(step)}")
+    return last
+
+
+def refusal(backend: Backend, manifest: Manifest, source: Source) -> str:
+    """Why it cannot honour these settings on any machine, if it cannot."""
+    name = manifest.backend.name
     wanted = {
-        "source": request.source.kind,
+        "source": source.kind,
+        "measure.scope": manifest.measure.scope,
+        "device": manifest.device,
         "optimization": manifest.optimization,
         "quantization": manifest.quantization.name,
         "precision": manifest.precision,
     }
     for key, value in wanted.items():
-        offered = backend.supports.get(key, PLAIN[key])
-        if value not in offered:
-            raise UnsupportedError(f"{name} has no {key}={value}, only {', '.join(offered)}.")
+        if value not in backend.offers(key):
+            return f"{name} has no {key}={value}, only {', '.join(backend.offers(key))}."
     for option in manifest.backend.options.keys() - backend.options.model_fields.keys():
-        raise UnsupportedError(f"{name} has no option backend.{option}.")
-    if manifest.profile and not backend.profiler:
-        raise UnsupportedError(f"{name} cannot time its operators. Leave out profile=true.")
-    last = backend.plan(request)
-    users: list[Backend | Step] = [backend, *last.chain()]
-    for user in users:
-        if missing := [library for library in user.libraries if not library_version(library)]:
-            raise UnsupportedError(f"{missing[0]} is not installed. {install_advice(user)}")
-    return last
+        return f"{name} has no option backend.{option}."
+    is_guest = backend.environment or manifest.backend.python
+    if is_guest and manifest.measure.scope == "pipeline":
+        return f"{name} runs in another interpreter than the pipeline. Use measure.scope=model."
+    if manifest.profile and (is_guest or not backend.profiler or manifest.device != "cpu"):
+        return f"{name} cannot time its operators here. Leave out profile=true."
+    return ""
+
+
+def missing_library(backend: Backend, manifest: Manifest) -> str:
+    missing = [name for name, version in backend.versions(manifest).items() if not version]
+    if interpreter := backend.interpreter(manifest):
+        problem = "is no Python" if not interpreter.version else f"lacks {', '.join(missing)}"
+        fix = f"Run `make {backend.environment}-env`, or name" if backend.environment else "Name"
+        return f"{interpreter.path} {problem}. {fix} another with backend.python." * bool(missing)
+    if missing and missing[0] not in backend.libraries:
+        return f"{missing[0]} is not installed. Install it with: pip install {missing[0]}"
+    return f"{missing[0]} is not installed. {install_advice(backend)}" if missing else ""
 
 
 def int8_facts(full_range: bool, saturates: bool) -> Facts:

@@ -69,9 +69,8 @@ def _make(
     folders = {name: artifact.folder for name, artifact in inputs.items()}
     arguments = {"out": out, **step.arguments, **folders, **step.context}
     try:
-        reply = execute(
-            Call(step.worker, step.function, arguments, alone=step.search, endless=step.search)
-        )
+        alone = step.alone or step.search
+        reply = execute(Call(step.worker, step.function, arguments, alone, endless=step.search))
         facts = Facts()
         for artifact in inputs.values():
             facts = facts.then(artifact.facts)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from infersweep.backend import PLAIN, Backend, installed_backends
-from infersweep.digests import library_version
+from infersweep.backend import Backend, installed_backends, missing_library, refusal
 from infersweep.errors import InputError
 from infersweep.machine import this_cpu
 from infersweep.manifest import BackendChoice, Manifest
@@ -13,35 +12,38 @@ from infersweep.tasks.base import Task
 _LENGTHS = (16, 32, 48, 64, 128, 256, 512)
 
 
-def contenders(manifest: Manifest, task: Task) -> Iterator[Manifest]:
-    is_default = (
-        manifest.backend.name == manifest.reference["onnx"] and not manifest.backend.options
-    )
+def contenders(manifest: Manifest, task: Task) -> list[Manifest]:
+    given = manifest.backend
+    is_default = given.name == manifest.reference["onnx"] and not (given.options or given.python)
     if manifest.lossy or manifest.optimization != "none" or not is_default:
         raise InputError(
             "contenders=true chooses the backend, optimization, quantization and precision itself. "
             "Leave those out, or sweep them with contenders=false."
         )
+    found: list[Manifest] = []
     for name, backend in installed_backends().items():
-        if backend.libraries and all(map(library_version, backend.libraries)):
-            own = manifest.replace(backend=BackendChoice(name=name), contenders=False)
-            yield from _variants(own, backend, task)
+        own = manifest.replace(backend=BackendChoice(name=name), contenders=False)
+        if backend.libraries and not (
+            refusal(backend, own, task.source) or missing_library(backend, own)
+        ):
+            found += _variants(own, backend, task)
+    return found or [manifest.replace(contenders=False)]  # whose row says what is missing
 
 
 def _variants(plain: Manifest, backend: Backend, task: Task) -> Iterator[Manifest]:
-    offered = {**PLAIN, **backend.supports}
-    if task.source.kind not in offered["source"]:
-        return
     yield plain
-    if not plain.dataset.path:  # nothing lossy could be recommended
+    if task.trains or not plain.dataset.path:  # nothing lossy could be recommended
+        return
+    if plain.device != "cpu":
+        yield from [plain.replace(precision="fp16")] * ("fp16" in backend.offers("precision"))
         return
     recipes = (
         ["auto", "static_int8", "dynamic_int8"] if plain.calibration.path else ["dynamic_int8"]
     )
-    if name := next((name for name in recipes if name in offered["quantization"]), None):
+    if name := next((name for name in recipes if name in backend.offers("quantization")), None):
         budget = plain.quantization.budget if name == "auto" else None
         yield plain.replace(quantization=plain.quantization.replace(name=name, budget=budget))
-    if "bf16" in offered["precision"] and this_cpu().computes_in("bf16"):
+    if "bf16" in backend.offers("precision") and this_cpu().computes_in("bf16"):
         yield plain.replace(precision="bf16")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib import metadata, util
@@ -46,8 +47,9 @@ def digest_package(name: str) -> str:
 
 
 @cache
-def library_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+def library_version(distribution: str, path: tuple[str, ...] | None = None) -> str | None:
+    """Here, or on another interpreter's `path`. A build for GPUs stands in for the plain one."""
+    for name in (distribution, f"{distribution}-gpu"):
+        for found in metadata.distributions(name=name, path=list(path or sys.path)):
+            return found.version
+    return None

@@ -1,13 +1,15 @@
 """Does a job's work in workers, within its time limit, with its log and the progress line."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from infersweep import cache
-from infersweep.backend import Backend, install_advice
+from infersweep.backend import Request, install_advice
 from infersweep.errors import UnsupportedError
+from infersweep.gpu import gpu_for
 from infersweep.plan import Job
 from infersweep.progress import Progress
 from infersweep.serving.tensors import Shapes
@@ -41,21 +43,30 @@ class Executor:
         return reply
 
 
-def session_arguments(job: Job, backend: Backend) -> dict[str, Any]:
-    return {"loader": Imported(backend.session), "cores": job.request.cores, "task": job.task}
+def session_arguments(request: Request) -> dict[str, Any]:
+    backend, manifest = request.backend, request.manifest
+    session = backend.session_for(manifest.measure.scope)
+    keywords: dict[str, Any] = {} if manifest.device == "cpu" else {"device": manifest.device}
+    if interpreter := backend.interpreter(manifest):
+        keywords |= {"python": interpreter, "session": session}
+        session = "infersweep.serving.bridge:GuestSession"
+    loader = Imported(session, keywords=keywords)
+    return {"loader": loader, "cores": request.cores, "task": request.task}
 
 
-def session_step(function: str, job: Job, backend: Backend, built: Step, **more: Any) -> Step:
-    """A step that runs the artifact, and so depends on the CPU and the session's code."""
-    arguments = {"artifact": built, "cpu": job.request.cpu, **session_arguments(job, backend)}
+def session_step(function: str, request: Request, built: Step, **more: Any) -> Step:
+    """A step that runs the artifact, and so depends on the hardware and the session's code."""
+    backend, hardware = request.backend, {"cpu": request.cpu, "gpu": gpu_for(request.manifest)}
     return Step(
         f"infersweep.sessions:{function}",
-        arguments | more,
+        {"artifact": built, **hardware, **session_arguments(request), **more},
         backend.worker,
-        (*backend.libraries, "numpy", *job.task.libraries),
+        (*backend.libraries, "numpy", *request.task.libraries),
         code=(backend.session.partition(":")[0].partition(".")[0],),
     )
 
 
-def probe_step(job: Job, backend: Backend, built: Step, shapes: Shapes) -> Step:
-    return session_step("probe", job, backend, built, shapes=shapes)
+def probe_step(request: Request, built: Step, shapes: Shapes) -> Step:
+    """A device's memory is read as a whole, so there it runs alone."""
+    step = session_step("probe", request, built, shapes=shapes)
+    return replace(step, alone=request.manifest.device != "cpu")

@@ -47,7 +47,8 @@ def _receive(parent: Connection) -> Callable[[], object]:
     for key, value in arguments.items():
         if isinstance(value, Imported):
             with hiding(value.without) if value.without else nullcontext():
-                arguments[key] = pkgutil.resolve_name(value.name)
+                found = pkgutil.resolve_name(value.name)
+            arguments[key] = partial(found, **value.keywords) if value.keywords else found
     return partial(pkgutil.resolve_name(name), **arguments)
 
 

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
 from infersweep.errors import InfersweepError, JobError, TimedOutError, UnsupportedError
+from infersweep.serving.bridge import GuestError
 from infersweep.serving.tensors import RefusedError
 
 T = TypeVar("T")
@@ -59,6 +60,8 @@ def describe(error: Exception) -> InfersweepError:
         return error
     if isinstance(error, RefusedError):
         return UnsupportedError(str(error))
+    if isinstance(error, GuestError):
+        return JobError(f"{' '.join(str(error).split())[:400]} See job.log.")
     if isinstance(error, MemoryError):
         return JobError(f"The worker ran out of memory. {error}")
     traceback.print_exception(error)

@@ -114,7 +114,7 @@ def _advice(winner: Result) -> str:
         return f"{use}; nothing that meets the goal is faster than this baseline."
     faster = f"{use}, {metrics['speedup']:.2f}x as fast as {winner.baseline}"
     if not winner.scoring:
-        return f"{faster}, with the same outputs."
+        return f"{faster}, with the same {'losses' if 'loss' in winner.curves else 'outputs'}."
     if winner.scoring.metric == "agreement":
         return f"{faster}, and in {metrics['agreement']:.1%} agreement with it."
     return f"{faster}, with {metrics['retention']:.1%} of its {winner.scoring.metric}."

@@ -3,13 +3,10 @@
 import fcntl
 import os
 import platform
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import cycle
 from pathlib import Path
 
 import joblib
@@ -21,7 +18,6 @@ _VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf
 # What a CPU needs for each, in the form of Facts.cpu_needs.
 FULL_RANGE_INT8 = "avx512_vnni or avx_vnni or aarch64 or arm64"
 HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
-_THREAD_CLOCK = 6  # Linux makes a thread's CPU clock from its id and this
 _MACHINE_LOCK = Path("/tmp/infersweep-machine-lock")  # not TMPDIR: all users must agree on it
 
 
@@ -67,41 +63,6 @@ def choose_cores(threads: int | None) -> tuple[int, ...]:
 def _is_sibling(core: int) -> bool:
     path = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
     return path.exists() and int(path.read_text().replace("-", ",").split(",")[0]) != core
-
-
-def pin_threads(cores: Sequence[int], work: Callable[[], object]) -> None:
-    """Does the work, then gives a core to each thread that it kept busy, the busiest first.
-
-    The caller gets the first core only if no other thread needs it, and stays free: a thread that
-    it starts later would inherit a single core.
-    """
-    before = _thread_seconds()
-    work()
-    seconds = {thread: now - before.get(thread, 0) for thread, now in _thread_seconds().items()}
-    busiest = sorted(seconds, key=seconds.__getitem__, reverse=True)
-    for thread, core in zip(busiest, cycle([*cores[1:], cores[0]])):
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(thread, {core})
-
-
-def _thread_seconds() -> dict[int, float]:
-    """The CPU time of this process's other threads."""
-    seconds = {}
-    for thread in {int(task.name) for task in Path("/proc/self/task").iterdir()}:
-        with suppress(OSError):  # it has ended
-            seconds[thread] = time.clock_gettime(~thread << 3 | _THREAD_CLOCK)
-    del seconds[threading.get_native_id()]
-    return seconds
-
-
-def busy_seconds(cores: Sequence[int]) -> float:
-    """How long these cores have worked for other processes, or been taken by the hypervisor."""
-    names, ticks = {f"cpu{core}" for core in cores}, 0
-    for name, *counts in map(str.split, Path("/proc/stat").read_text().splitlines()):
-        if name in names:
-            user, nice, system, _, _, irq, softirq, steal = map(int, counts[:8])
-            ticks += user + nice + system + irq + softirq + steal
-    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 @contextmanager

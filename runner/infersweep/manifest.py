@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -87,10 +88,20 @@ class Model(Record):
 
 
 class BackendChoice(Record):
-    """Keys other than `name` are the backends' own options."""
+    """Any other keys are the backends' own options."""
 
     model_config = ConfigDict(extra="allow")
     name: str
+    python: str | None = None
+    """Absolute. A virtual environment's is a link, which must not be followed."""
+
+    @field_validator("python")
+    @classmethod
+    def _absolute(cls, text: str | None) -> str | None:
+        if not text:
+            return None
+        path = Path(shutil.which(text) or text).expanduser().absolute()
+        return str(path / "bin/python" if path.is_dir() else path)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -171,7 +182,7 @@ class Measure(Record):
     rounds: Annotated[int, Field(ge=2, le=1000)]
     warmup: NonNegativeInt | None
     threads: PositiveInt | None
-    scope: Literal["model", "pipeline"]
+    scope: Literal["model", "pipeline", "training_step"]
 
     @model_validator(mode="after")
     def _a_call_each_round(self) -> Self:
@@ -199,8 +210,8 @@ class Manifest(Record):
     backend: BackendChoice
     optimization: Literal["none", "O1", "O2", "O3", "all", "exact", "compile"]
     quantization: Quantization
-    precision: Literal["fp32", "fp16", "bf16"]
-    device: Literal["cpu"]
+    precision: Literal["fp32", "fp16", "bf16"] = "fp32"
+    device: Literal["cpu", "cuda", "ascend"]
     tuning: Tuning
     input_shape: str | dict[str, str | list[int]] | list[int] | None
     dynamic_dims: Annotated[Several[Several[PositiveInt]], Field(max_length=MAX_GEARS)] | None
@@ -216,6 +227,12 @@ class Manifest(Record):
     output_dir: UserPath
     cache_dir: UserPath
     mlflow: Mlflow
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unsaid_precision(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """So that `model_fields_set` tells a backend whether its own file may choose."""
+        return {key: value for key, value in values.items() if value or key != "precision"}
 
     @field_validator("cache_dir", mode="before")
     @classmethod

@@ -46,12 +46,13 @@ def measure(attempts: Sequence[Attempt], progress: Progress) -> None:
 def _load(attempt: Attempt) -> object:
     """Equal for jobs that one loaded session can serve."""
     job, step = attempt.job, attempt.step
-    return step and (step.digest, job.backend, job.task, job.request.cores, job.cohort.scope)
+    where = job.manifest.backend.python, job.cohort.device, job.request.cores
+    return step and (step.digest, job.backend, job.task, job.cohort.scope, where)
 
 
 def _time(group: Sequence[Attempt], number: int) -> None:
     first, job = group[0], group[0].job
-    arguments = session_arguments(job, job.backend)
+    arguments = session_arguments(job.request)
     arguments |= {"artifact": job.request.folder, "turns": [_turn(a, number) for a in group]}
     if job.cohort.scope == "pipeline":
         arguments["pipeline"] = job.task.imported_pipeline

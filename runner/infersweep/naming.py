@@ -28,13 +28,18 @@ def job_names(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()
             is_option = key.startswith(("backend.", "tuning.trials"))
             if value and key not in (*_VARIANT, "baseline") and (variety[key] > 1 or is_option):
                 label = "" if key in _BY_VALUE else key.rpartition(".")[2] + "_"
-                is_long = key == "quantization.keep_float"
-                parts.append(label + (digest(value)[:6] if is_long else Path(value).name))
+                parts.append(label + _short(key, value))
         name = "-".join("_".join(re.findall(r"[\w.-]+", part)).replace("__", "_") for part in parts)
         name = name.encode()[:200].decode(errors="ignore")
         uses[name] += 1
         names.append(name if uses[name] == 1 else f"{name}~{uses[name]}")
     return names
+
+
+def _short(key: str, value: str) -> str:
+    if key == "quantization.keep_float":
+        return digest(value)[:6]
+    return Path(value.partition("/bin/python")[0] if key == "backend.python" else value).name
 
 
 def options_of(manifest: Manifest) -> dict[str, str]:

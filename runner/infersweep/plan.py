@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from infersweep.backend import Backend, Request, find_backend
+from infersweep.backend import Backend, Request, find_backend, installed_backends
 from infersweep.calibration import calibration_step
 from infersweep.contenders import contenders, shorter_lengths
-from infersweep.digests import digest, digest_files, library_version
+from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError
+from infersweep.gpu import gpu_for
 from infersweep.machine import choose_cores, this_cpu
 from infersweep.manifest import (
     MAX_JOBS,
     PLACES,
+    BackendChoice,
     Data,
     Dataset,
     Manifest,
@@ -26,7 +28,7 @@ from infersweep.manifest import (
 from infersweep.naming import job_names
 from infersweep.result import Cohort
 from infersweep.serving.tensors import Shapes, format_shapes
-from infersweep.shapes import parse_shapes
+from infersweep.shapes import OPEN, parse_shapes, unmarked_dims
 from infersweep.source import model_name, resolve_source
 from infersweep.tasks import task_for
 from infersweep.tasks.base import Examples, Task
@@ -57,7 +59,7 @@ class Job:
 
     @property
     def backend(self) -> Backend:
-        return find_backend(self.manifest.backend.name)
+        return self.request.backend
 
     @property
     def fixed_gears(self) -> tuple[Shapes, ...]:
@@ -66,7 +68,7 @@ class Job:
 
     @property
     def timed_shapes(self) -> tuple[Shapes, ...]:
-        """All are checked and scored. A pipeline picks the smallest gear that holds a row."""
+        """A pipeline picks the smallest gear that holds a row."""
         return self.request.gears if self.cohort.scope == "pipeline" else (self.request.shapes,)
 
     @property
@@ -83,7 +85,8 @@ def plan(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()) -> 
     unique: dict[str, Request] = {}
     baseline_of: dict[str, str] = {}
     requested_by: dict[str, set[int]] = defaultdict(set)
-    for number, manifest in enumerate(manifests):
+    for number, given in enumerate(manifests):
+        manifest = _completed(given)
         for request in _requests(manifest, inputs.task(manifest)):
             members = [
                 _settled(replace(request, manifest=m)) for m in _with_peers(request.manifest)
@@ -104,10 +107,22 @@ def plan(manifests: Sequence[Manifest], searched_keys: Collection[str] = ()) -> 
     ]
 
 
+def _completed(manifest: Manifest) -> Manifest:
+    """One backend's file may give the shapes for all the backends of a sweep."""
+    for backend in installed_backends().values():
+        if manifest.backend.options.keys() & backend.options.model_fields.keys():
+            manifest = backend.complete(manifest)
+    return manifest
+
+
 def _with_peers(manifest: Manifest) -> list[Manifest]:
     """Its baseline first, and itself last."""
     baseline, backend = manifest.plain(manifest.baseline or ""), find_backend(manifest.backend.name)
-    offers = {*backend.supports.get("optimization", ()), *backend.supports.get("quantization", ())}
+    if backend.environment and manifest.baseline == manifest.backend.name:  # ours cannot run it
+        baseline = baseline.replace(
+            backend=baseline.backend.replace(python=manifest.backend.python)
+        )
+    offers = {*backend.offers("optimization"), *backend.offers("quantization")}
     is_search = (manifest.quantization.name, manifest.optimization) == ("auto", "none")
     if is_search and {"auto", "exact"} <= offers:  # int8 must not get the credit for the rewrites
         manifest = manifest.replace(optimization="exact")
@@ -124,11 +139,13 @@ class _Inputs:
     def task(self, manifest: Manifest) -> Task:
         model, dataset = manifest.model, manifest.dataset
         source = self._once(lambda: resolve_source(model), model)
-        return self._once(lambda: task_for(source, model, dataset), "task", model, dataset)
+        trains = manifest.measure.scope == "training_step"
+        return self._once(lambda: task_for(source, model, dataset, trains), model, dataset, trains)
 
     def examples(self, manifest: Manifest, dataset: Dataset) -> Examples | None:
         task = self.task(manifest)
-        return self._once(lambda: task.read(dataset), task, dataset) if dataset.path else None
+        is_scored = dataset.path and not task.trains
+        return self._once(lambda: task.read(dataset), task, dataset) if is_scored else None
 
     def _once(self, make: Callable[[], T], *key: object) -> T:
         if (name := digest(key)) not in self._known:
@@ -146,6 +163,8 @@ def _requests(manifest: Manifest, task: Task) -> Iterator[Request]:
     if is_pipeline:
         task.require_pipeline()
     timed = gears = task.gears(requested, manifest.dynamic_dims)
+    if manifest.dynamic_dims and any(OPEN in shape for shape in requested.values()):
+        manifest = manifest.replace(dynamic_dims=unmarked_dims(task.inputs, gears))
     if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
         manifest = manifest.replace(dynamic_dims=shorter_lengths(task, timed[0]))
         gears = task.gears(requested, manifest.dynamic_dims)
@@ -153,11 +172,22 @@ def _requests(manifest: Manifest, task: Task) -> Iterator[Request]:
     for shapes in timed:
         own = manifest.replace(
             input_shape=format_shapes(shapes),
-            baseline=manifest.baseline or manifest.reference[task.source.kind],
+            baseline=manifest.baseline or _usual_baseline(manifest, task),
             measure=manifest.measure.replace(threads=len(cores)),
         )
         for variant in contenders(own, task) if own.contenders else [own]:
             yield Request(variant, task, shapes, tuple(gears), None, this_cpu(), cores, Path())
+
+
+def _usual_baseline(manifest: Manifest, task: Task) -> str:
+    """The source's own backend, or on a device that it lacks, the first that has it."""
+    reference = manifest.reference[task.source.kind]
+    able = (
+        name
+        for name in (reference, *installed_backends())
+        if manifest.device in find_backend(name).offers("device")
+    )
+    return next(able, reference)
 
 
 def _settled(request: Request) -> Request:
@@ -168,7 +198,9 @@ def _settled(request: Request) -> Request:
     validate(backend.options, own, prefix="backend.")
     quantization = manifest.quantization
     manifest = manifest.replace(
-        backend=type(manifest.backend)(name=manifest.backend.name, **options),
+        backend=BackendChoice(
+            name=manifest.backend.name, python=manifest.backend.python, **options
+        ),
         quantization=quantization if quantization.name != "none" else Quantization(),
         calibration=manifest.calibration if quantization.calibrated else Data(),
         tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
@@ -192,7 +224,7 @@ def _job(
                 re.sub(r"dataset\.(?=path|input)", "calibration.", str(error))
             ) from None
         request = replace(request, calibration=calibration_step(request, held_out, examples))
-    dataset = manifest.dataset
+    dataset, gpu = manifest.dataset, gpu_for(manifest)
     part = f"[:{dataset.limit}]" if dataset.seed is None else f"[{dataset.limit} at random]"
     cohort = Cohort(
         model=model_name(manifest.model),
@@ -201,11 +233,11 @@ def _job(
         threads=len(request.cores),
         scope=manifest.measure.scope,
         dataset=Path(dataset.path).name + (part if dataset.limit else "") if dataset.path else "",
-        cpu=request.cpu.name,
+        cpu=request.cpu.name + (f" with {gpu.name}" if gpu else ""),
     )
     records = manifest.tuning.records and _content(manifest.tuning.records)
-    versions = list(map(library_version, find_backend(manifest.backend.name).libraries))
-    identity = digest([key, task, examples, held_out, request.cpu, records, versions])
+    versions = request.backend.versions(manifest)
+    identity = digest([key, task, examples, held_out, request.cpu, gpu, records, versions])
     return Job(name, identity, request, examples, cohort, baseline, requested_by)
 
 

@@ -11,12 +11,13 @@ from infersweep import verify
 from infersweep.attempt import Attempt
 from infersweep.backend import plan_build
 from infersweep.cache import link_files
-from infersweep.errors import InfersweepError, JobError
+from infersweep.errors import InfersweepError, JobError, MismatchError
 from infersweep.executor import Executor, probe_step, session_step
 from infersweep.manifest import PLACES
 from infersweep.plan import Job
 from infersweep.progress import Progress
 from infersweep.scores import read_scores
+from infersweep.serving.tensors import format_shapes
 from infersweep.shipping import describe_pipeline
 from infersweep.workers import Call, Imported, Workers
 
@@ -25,10 +26,10 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
     """The last checks of the input, so their log is not yet in the output folder."""
     with NamedTemporaryFile() as log:
         executor = Executor(job, workers, progress, Path(log.name))
-        outputs = [verify.run_source(executor, shapes) for shapes in job.timed_shapes]
+        outputs = [verify.run_source(executor, shapes) for shapes in job.request.gears]
     attempt = Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
     try:
-        attempt.step = plan_build(job.backend, job.request)
+        attempt.step = plan_build(job.request)
     except JobError as error:
         attempt.error = error
     return attempt
@@ -40,7 +41,7 @@ def start_early(job: Job, workers: Workers, progress: Progress) -> None:
     Should that fail, the job tries again, with its own log.
     """
     with NamedTemporaryFile() as log, suppress(InfersweepError, OSError):
-        first = next(plan_build(job.backend, job.request).chain())
+        first = next(plan_build(job.request).chain())
         if first.arguments.keys() == {"source"}:
             Executor(job, workers, progress, Path(log.name)).build(first, "building")
 
@@ -50,6 +51,10 @@ def make_folder(attempt: Attempt) -> None:
     (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
     _save(job.manifest.model_dump(mode="json", exclude=PLACES), job.folder / "manifest.yaml")
     attempt.executor.log.touch()
+    for name, text in job.backend.settings_files(job.request).items():
+        job.request.folder.mkdir(exist_ok=True)
+        (job.request.folder / name).unlink(missing_ok=True)  # it may be a link into the cache
+        (job.request.folder / name).write_text(text, encoding="utf-8")
 
 
 def _save(manifest: dict[str, object], path: Path) -> None:
@@ -62,7 +67,8 @@ def build(attempt: Attempt) -> None:
     assert attempt.step
     artifact = attempt.executor.build(attempt.step, "building")
     link_files(artifact.folder, attempt.job.request.folder)
-    describe_pipeline(attempt.job, artifact.facts)
+    if not attempt.job.task.trains:
+        describe_pipeline(attempt.job, artifact.facts)
     if chosen := artifact.facts.chosen:
         manifest = attempt.job.manifest.model_dump(mode="json", exclude=PLACES)
         _save(manifest | chosen, attempt.job.folder / "winner.yaml")
@@ -72,15 +78,22 @@ def build(attempt: Attempt) -> None:
 
 
 def check(attempt: Attempt) -> None:
+    """At every gear, and not only the timed ones: whoever loads the artifact gets them all."""
     assert attempt.step
-    job, pairs = attempt.job, []
-    for shapes, expected in zip(job.timed_shapes, attempt.source_outputs, strict=True):
-        probed = attempt.executor.build(
-            probe_step(job, job.backend, attempt.step, shapes), "checking"
-        )
-        pairs += verify.paired_outputs(expected, probed.folder)
-    attempt.metrics |= probed.facts.metrics | verify.distances(pairs)
-    verify.check(pairs, job.manifest.lossy)
+    job, pairs = attempt.job, list[verify.Pair]()
+    gears = zip(job.request.gears, attempt.source_outputs, strict=True)
+    for shapes, expected in sorted(gears, key=lambda gear: gear[0] not in job.timed_shapes):
+        probed = attempt.executor.build(probe_step(job.request, attempt.step, shapes), "checking")
+        try:
+            own = verify.paired_outputs(expected, probed.folder)
+            if shapes in job.timed_shapes:
+                pairs += own
+                attempt.metrics |= probed.facts.metrics | verify.distances(pairs)
+                attempt.facts = attempt.facts.then(probed.facts)
+            verify.check(own, job.manifest.lossy, job.task.tolerance)
+        except MismatchError as error:
+            gear = f"At its gear {format_shapes(shapes)}: " * (len(job.request.gears) > 1)
+            raise MismatchError(f"{gear}{error}") from None
 
 
 def score(attempt: Attempt) -> None:
@@ -88,7 +101,7 @@ def score(attempt: Attempt) -> None:
     if job.examples and attempt.step:
         setup = job.task.setup(shapes, job.timed_shapes if job.fixed_gears else (), batch=1)
         more = {"pipeline": job.task.imported_pipeline, "setup": setup, "examples": job.examples}
-        scoring = session_step("score", job, job.backend, attempt.step, **more)
+        scoring = session_step("score", job.request, attempt.step, **more)
         scored = attempt.executor.build(scoring, "scoring")
         shutil.copy(scored.folder / "predictions.jsonl", job.folder / "benchmark")
         attempt.scores = read_scores(job, scored, setup)

@@ -11,9 +11,9 @@ from infersweep.calibration import feeds
 from infersweep.isolation import isolated
 from infersweep.serving.pipeline import Outputs
 from infersweep.serving.tensors import Loader, Shapes, feed_for
-from infersweep.sessions import open_session, start
+from infersweep.sessions import open_session
 from infersweep.tasks.base import Task
-from infersweep.timing import time_calls
+from infersweep.timing import start, time_calls
 
 _CAUTION = 2
 """Calibration examples are often ones that the model was trained on, and is too sure of."""
@@ -76,9 +76,10 @@ class Judge:
 
     def _time(self, loader: Loader, artifact: Path, calibration: Path) -> float:
         session = open_session(loader, artifact, self.cores)
-        inputs = [feed_for(session.inputs, self.task.samples(self.shapes)[0])]
         if self.on_examples:
             inputs = list(islice(feeds(calibration, session.inputs), 8))
+        else:
+            inputs = [feed_for(session.inputs, self.task.samples(self.shapes)[0])]
 
         def call() -> object:
             return [session.run(feed) for feed in inputs]

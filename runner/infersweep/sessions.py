@@ -2,17 +2,14 @@
 
 import json
 import random
-import resource
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle, islice
 from math import ceil
 from os import sched_setaffinity
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -20,15 +17,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.backend import OperatorTime
+from infersweep.gpu import Gpu
 from infersweep.isolation import report_progress
-from infersweep.machine import Cpu, busy_seconds, pin_threads
+from infersweep.machine import Cpu
 from infersweep.manifest import Measure
+from infersweep.serving.bridge import GuestSession
+from infersweep.serving.guest import peak_memory_mb
 from infersweep.serving.pipeline import Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
 from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
 from infersweep.tasks.base import Examples, Task
-from infersweep.timing import WARMUP_BLOCK_SECONDS, time_calls, warm_up
+from infersweep.timing import model_call, pin_threads, time_turn
 
 MIN_CALLS = 30
 PROFILED_SECONDS = 1
@@ -41,17 +41,25 @@ def probe(
     loader: Loader,
     cores: Sequence[int],
     cpu: Cpu,
+    gpu: Gpu | None,
     task: Task,
     shapes: Shapes,
 ) -> Facts:
     """Saves the outputs for the task's samples."""
-    samples = task.samples(shapes)
-    before = _peak_memory_mb()
+    samples, curves = task.samples(shapes), dict[str, list[tuple[int, float]]]()
+    free_on_gpu, before = gpu.free_mb() if gpu else 0, peak_memory_mb()
     session = open_session(loader, artifact, cores)
     for number, sample in enumerate(samples):
         outputs = session.run(feed_for(session.inputs, sample))
         np.savez(out / f"{number}.npz", *map(_numbers, outputs.values()), names=list(outputs))
-    return Facts(metrics={"peak_memory_mb": _peak_memory_mb() - before})
+        if task.trains and np.isfinite(outputs["loss"]):
+            curves.setdefault("loss", []).append((number, float(outputs["loss"])))
+    metrics = {"peak_memory_mb": peak_memory_mb() - before}
+    if isinstance(session, GuestSession):
+        metrics["peak_memory_mb"] = session.guest.ask("memory")[0]["mb"]
+    if gpu:  # runtimes keep the device memory that they once took, so this is the peak
+        metrics["peak_device_memory_mb"] = free_on_gpu - gpu.free_mb()
+    return Facts(metrics=metrics, curves=curves)
 
 
 def _numbers(output: NDArray[Any]) -> NDArray[Any]:
@@ -68,6 +76,7 @@ def score(
     loader: Loader,
     cores: Sequence[int],
     cpu: Cpu,
+    gpu: Gpu | None,
     task: Task,
     pipeline: type[Pipeline],
     setup: Setup,
@@ -127,24 +136,33 @@ def time_round(
     """Times jobs that share an artifact, and so share its load."""
     began = perf_counter()
     session = open_session(loader, artifact, cores)
-    load_seconds, rounds = perf_counter() - began, []
-    for turn in turns:
-        call: Callable[[], object]
-        if pipeline:
-            for gear in turn.gears:  # a runtime may compile each when it first meets it
-                session.run(feed_for(session.inputs, task.samples(gear)[0]))
-            call = _whole_pipeline(task.open(pipeline, turn.setup), session, turn)
-        else:
-            call = partial(session.run, feed_for(session.inputs, task.samples(turn.shapes)[0]))
-        measure = turn.measure
-        start(call, cores, measure.seconds / measure.rounds / 2 if measure.warmup is None else 0)
-        began, others = perf_counter(), busy_seconds(cores)
-        samples = _time(call, turn)
-        busy = (busy_seconds(cores) - others) / max(
-            perf_counter() - began, 0.2
-        )  # it counts in 10 ms
-        rounds.append(Round(load_seconds, samples, busy))
-    return rounds
+    seconds = session.load_seconds if isinstance(session, GuestSession) else perf_counter() - began
+    return [Round(seconds, *_time(session, task, pipeline, turn, cores)) for turn in turns]
+
+
+def _time(
+    session: Session, task: Task, pipeline: type[Pipeline] | None, turn: Turn, cores: Sequence[int]
+) -> tuple[list[float], float]:
+    def sample(shapes: Shapes) -> Arrays:
+        return feed_for(session.inputs, task.samples(shapes)[0])
+
+    measure = turn.measure
+    counted = len(range(turn.number, measure.iterations or 0, measure.rounds))
+    how: dict[str, Any] = {
+        "cores": cores,
+        "seconds": 0 if counted else measure.seconds / measure.rounds,
+        "at_least": counted or ceil(MIN_CALLS / measure.rounds),
+        "warmup": measure.warmup,
+        "settling_seconds": measure.seconds / measure.rounds / 2,
+    }
+    if pipeline:
+        for gear in turn.gears:  # a runtime may compile each when it first meets it
+            session.run(sample(gear))
+        return time_turn(_whole_pipeline(task.open(pipeline, turn.setup), session, turn), **how)
+    if isinstance(session, GuestSession):  # timed there, so that the pipe is no part of a call
+        reply, arrays = session.guest.ask("time", sample(turn.shapes), **how)
+        return arrays["samples"].tolist(), reply["busy"]
+    return time_turn(model_call(session, sample(turn.shapes)), **how)
 
 
 def _whole_pipeline(pipeline: Pipeline, session: Session, turn: Turn) -> Callable[[], object]:
@@ -152,15 +170,6 @@ def _whole_pipeline(pipeline: Pipeline, session: Session, turn: Turn) -> Callabl
     random.Random(turn.number).shuffle(examples)  # a slow job sees few, so they must be typical
     endless, batch = cycle(examples), pipeline.setup.shape[0]
     return lambda: [pipeline.present(p) for p in pipeline.predict(session, islice(endless, batch))]
-
-
-def _time(call: Callable[[], object], turn: Turn) -> list[float]:
-    measure = turn.measure
-    seconds = measure.seconds / measure.rounds
-    time_calls(call, 0, measure.warmup or 0)
-    if measure.iterations:
-        return time_calls(call, 0, len(range(turn.number, measure.iterations, measure.rounds)))
-    return time_calls(call, seconds, ceil(MIN_CALLS / measure.rounds))
 
 
 def profile(
@@ -195,16 +204,3 @@ def profile(
 def open_session(loader: Loader, artifact: Path, cores: Sequence[int]) -> Session:
     sched_setaffinity(0, cores)
     return loader(artifact, len(cores))
-
-
-def start(call: Callable[[], object], cores: Sequence[int], warm_up_seconds: float) -> None:
-    """Runtimes start their threads, and some compile, on the first call."""
-    call()
-    block: list[float] = []
-    pin_threads(cores, lambda: block.extend(time_calls(call, WARMUP_BLOCK_SECONDS, at_least=1)))
-    if warm_up_seconds:
-        warm_up(call, warm_up_seconds, previous=median(block))
-
-
-def _peak_memory_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from infersweep.errors import InputError, suggest
 from infersweep.serving.tensors import Shape, Shapes, TensorSpec, format_shape, format_shapes
@@ -96,6 +97,25 @@ def gears(
             filled[name] = tuple(next(sizes) if size == OPEN else size for size in shape)
         result.append(_checked(filled, inputs, usual))
     return result
+
+
+def unmarked_dims(inputs: Inputs, wanted: list[Shapes]) -> tuple[Shape, ...]:
+    """The `dynamic_dims` that give these gears from any one of them, with no axis marked -1.
+
+    A job's manifest names its own gear as input_shape, and must still say what it was built for.
+    """
+
+    def free(gear: Shapes, name: str) -> Shape:
+        return tuple(size for axis, size in enumerate(gear[name]) if not inputs[name].fixed(axis))
+
+    widest = max(inputs, key=lambda name: len(free(wanted[0], name)))
+    sizes = [free(gear, widest) for gear in wanted]
+    lasts = ([own[-count:] for own in sizes] for count in range(2, len(sizes[0]) + 1))
+    for dims in ([own[:1] for own in sizes], *lasts):
+        with suppress(InputError):
+            if gears(inputs, wanted[0], (), dims) == wanted:
+                return tuple(dims)
+    return tuple(sum((free(gear, name) for name in inputs), ()) for gear in wanted)
 
 
 def _opened(shapes: Shapes, inputs: Inputs, count: int) -> Shapes:

@@ -1,7 +1,7 @@
 """Makes a job usable on its own: `load` opens it, and `export` frees it from infersweep."""
 
 import json
-import pkgutil
+import re
 import shutil
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ from infersweep import serving
 from infersweep.backend import find_backend, install_advice
 from infersweep.errors import InputError, listing
 from infersweep.result import Result, read_result, read_sweep
-from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, Predictor
+from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, OTHER_PYTHON, Predictor
 from infersweep.source import descriptions
 from infersweep.steps import Facts
 
@@ -33,14 +33,13 @@ import sys
 from pathlib import Path
 
 from serving.predictor import Predictor, command
-from serving.session import {session}
 
 HERE = Path(__file__).parent
 
 
 def load() -> Predictor:
     """Refuses a CPU on which the model would crash or be wrong."""
-    return Predictor({session}, HERE, HERE)
+    return Predictor("serving.session:{session}", HERE, HERE)
 
 
 if __name__ == "__main__":
@@ -57,6 +56,10 @@ def describe_pipeline(job: "Job", facts: Facts) -> None:
     if task.pads_rows:  # the longest gear then serves any text that the others do
         name = next(iter(shapes))
         shapes = max(job.request.gears, key=lambda gear: prod(gear[name][1:]))
+    interpreter, runtime = (
+        job.backend.interpreter(job.manifest),
+        job.backend.runtime_on(job.cohort.device),
+    )
     description = {
         "format_version": FORMAT_VERSION,
         "pipeline": task.pipeline,
@@ -64,7 +67,10 @@ def describe_pipeline(job: "Job", facts: Facts) -> None:
         "setup": asdict(task.setup(shapes, job.fixed_gears)),
         "threads": len(job.request.cores),
         "cpu_needs": facts.cpu_needs,
-        "libraries": ["numpy", *(job.backend.runtime or job.backend.libraries), *task.libraries],
+        "device": job.cohort.device,
+        "libraries": ["numpy", *(() if interpreter else runtime), *task.libraries],
+        "python": interpreter and interpreter.path,
+        "runtime": runtime,
     }
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
 
@@ -73,10 +79,9 @@ def load(folder: Path) -> Predictor:
     job, result = _usable_job(folder)
     backend = find_backend(result.variant.backend)
     try:
-        loader = pkgutil.resolve_name(backend.session)
+        return Predictor(backend.session, job / "convert", job / PIPELINE)
     except ImportError as error:
         raise InputError(f"{error}. {install_advice(backend)}") from None
-    return Predictor(loader, job / "convert", job / PIPELINE)
 
 
 def export(folder: Path, destination: Path) -> Result:
@@ -98,18 +103,24 @@ def export(folder: Path, destination: Path) -> Result:
         shutil.copy(job / "manifest.yaml", draft)
         (draft / "serving").mkdir()
         for name, file in modules.items():
-            code = file.read_text(encoding="utf-8").replace(
-                "from infersweep.serving", "from serving"
+            code = re.sub(
+                r"from infersweep\.serving\.?", "from .", file.read_text(encoding="utf-8")
             )
             (draft / "serving" / name).write_text(code, encoding="utf-8")
         (draft / "run.py").write_text(_RUN.format(session=session))
-        # A local version, as in 2.13.0+cpu, is not on PyPI.
-        pins = (f"{name}=={versions[name].partition('+')[0]}\n" for name in libraries)
-        (draft / "requirements.txt").write_text("".join(pins))
+        (draft / "requirements.txt").write_text(_pins({name: versions[name] for name in libraries}))
+        if other := result.environment.get("interpreter"):
+            about = f"# For Python {other['python']}. Set {OTHER_PYTHON} to that interpreter.\n"
+            (draft / "requirements-model.txt").write_text(about + _pins(other["libraries"]))
         destination.mkdir(exist_ok=True)
         for path in draft.iterdir():
             shutil.move(path, destination)
     return result
+
+
+def _pins(versions: dict[str, str]) -> str:
+    """A local version, as in 2.13.0+cpu, is not on PyPI."""
+    return "".join(f"{name}=={version.partition('+')[0]}\n" for name, version in versions.items())
 
 
 def _usable_job(folder: Path) -> tuple[Path, Result]:
@@ -127,6 +138,8 @@ def _usable_job(folder: Path) -> tuple[Path, Result]:
         raise InputError(f"{folder} is no finished job or sweep: it has no result.json.")
     if result.status != "ok":
         raise InputError(f"{result.job} is not usable ({result.status}): {result.reason}")
+    if result.cohort.scope == "training_step":
+        raise InputError(f"{result.job} timed training steps, and has no model that answers.")
     if not (folder / PIPELINE / DESCRIPTION).exists():
         raise InputError(
             f"{folder} has no {PIPELINE}/{DESCRIPTION}. An export runs with its run.py."

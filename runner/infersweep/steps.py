@@ -56,6 +56,8 @@ class Step:
     """More arguments, which cannot change the artifact and so are no part of the key."""
     search: bool = False
     """A search times candidates: it has the machine alone, and no time limit."""
+    alone: bool = False
+    """Nothing else of ours may run meanwhile."""
 
     @cached_property
     def digest(self) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.backend import find_backend, plan_build
+from infersweep.backend import plan_build
 from infersweep.errors import InputError, JobError, MismatchError
 from infersweep.executor import Executor, probe_step
 from infersweep.serving.tensors import Arrays, Shapes
 
-RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-3, 1e-5
+ABSOLUTE_TOLERANCE = 1e-5
 
 Pair = tuple[str, NDArray[Any], NDArray[Any]]
 
@@ -21,11 +21,11 @@ def run_source(executor: Executor, shapes: Shapes) -> Path:
     """The folder of the source's outputs. If the source cannot run, nothing can be checked."""
     job = executor.job
     name = job.manifest.reference[job.request.source.kind]
-    backend = find_backend(name)
     try:
-        plain = job.manifest.plain(name).replace(profile=False)
-        built = plan_build(backend, replace(job.request, manifest=plain))
-        return executor.build(probe_step(job, backend, built, shapes), "running source").folder
+        plain = job.manifest.plain(name).replace(profile=False, device="cpu")
+        request = replace(job.request, manifest=plain)
+        probe = probe_step(request, plan_build(request), shapes)
+        return executor.build(probe, "running source").folder
     except (JobError, OSError) as error:
         cause = f"{job.cohort.model} does not run on {name} at input_shape {job.cohort.input_shape}"
         raise InputError(f"{cause}: {error}") from None
@@ -55,7 +55,7 @@ def distances(pairs: list[Pair]) -> dict[str, float]:
     }
 
 
-def check(pairs: list[Pair], lossy: bool) -> None:
+def check(pairs: list[Pair], lossy: bool, tolerance: float) -> None:
     for name, expected, actual in pairs:
         finite = np.isfinite(expected)
         if (np.isfinite(actual) != finite).any() or np.isnan(actual).any():
@@ -64,7 +64,7 @@ def check(pairs: list[Pair], lossy: bool) -> None:
                 f"Its output {name} holds NaN or infinity.{too if np.isnan(expected).any() else ''}"
             )
         error = np.abs(expected[finite] - actual[finite]).max(initial=0)
-        allowed = RELATIVE_TOLERANCE * np.abs(expected[finite]).max(initial=0) + ABSOLUTE_TOLERANCE
+        allowed = tolerance * np.abs(expected[finite]).max(initial=0) + ABSOLUTE_TOLERANCE
         if error > allowed and not lossy:
             raise MismatchError(
                 f"Its output {name} is off the source's by {error:.2g}; {allowed:.2g} is allowed."

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -42,6 +42,8 @@ class Imported:
     """`module:name`"""
     without: str = ""
     """A slow, optional module that this import must not bring in."""
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    """Given to it whenever it is called."""
 
 
 @dataclass(frozen=True)

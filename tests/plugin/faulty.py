@@ -29,6 +29,10 @@ class Faulty(Backend):
         return self.step("faulty:build", arguments, context={"shown_at": request.folder})
 
 
+class Geared(Faulty):
+    fixes_shapes = True
+
+
 def build(out, *, model, fault, shown_at):
     print("chatter from the library")
     if fault == "raise":
@@ -66,5 +70,7 @@ class FaultySession:
             end = start + (time.perf_counter() - start) * (1 + int(self.fault[4:]) / 100)
             while time.perf_counter() < end:
                 pass
+        if self.fault == "wrong_pairs" and len(inputs["x"]) == 2:
+            return {name: value + 1 for name, value in outputs.items()}
         factor = {"wrong": 1.01, "undefined": float("nan")}.get(self.fault, 1)
         return {name: value * factor for name, value in outputs.items()}

@@ -26,6 +26,8 @@ def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Fig
     if tuned := [result for result in timed if "tuning_latency_ms" in result.curves]:
         curves = {r.job: r.curves["tuning_latency_ms"] for r in tuned}
         yield _lines("Tuning", "trials", "estimated latency, ms", curves, line={"shape": "hv"})
+    if losses := {r.job: r.curves["loss"] for r in verdict.results if "loss" in r.curves}:
+        yield _lines("Loss over the checked steps", "step", "loss", losses)
     profiled = [r for r in timed if (folders[r.job] / "profiling" / "kinds.csv").exists()]
     if profiled:
         yield _operators(profiled[:_MOST_LABELS], folders)

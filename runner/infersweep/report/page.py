@@ -43,6 +43,7 @@ def _cohort(verdict: Verdict, folders: Mapping[str, Path]) -> dict[str, Any]:
         "title": table.title(results[0]),
         "verdict": verdict,
         "command": winner
+        and winner.cohort.scope != "training_step"
         and shlex.join(["infersweep", "export", _near(folders[winner.job]), "exported"]),
         "columns": list(columns),
         "rows": [

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pkgutil
+import shutil
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,22 +14,39 @@ from typing import Any
 
 import numpy as np
 
+from infersweep.serving.bridge import GuestSession
 from infersweep.serving.host import hiding, require_cpu
 from infersweep.serving.pipeline import Pipeline, Setup
-from infersweep.serving.tensors import Loader, RefusedError, feed_for, format_shape, read_arrays
+from infersweep.serving.tensors import RefusedError, Session, feed_for, format_shape, read_arrays
 
 DESCRIPTION = "pipeline.json"
 FORMAT_VERSION = 1
+OTHER_PYTHON = "INFERSWEEP_PYTHON"
 
 
 class Predictor:
-    def __init__(self, loader: Loader, artifact: Path, described_in: Path) -> None:
+    def __init__(self, session: str, artifact: Path, described_in: Path) -> None:
+        """`session` is the `module:Class` that loads the artifact."""
         self._folder = described_in
         self._description = json.loads((described_in / DESCRIPTION).read_bytes())
         if self._description["format_version"] > FORMAT_VERSION:
             raise RefusedError(f"A newer infersweep wrote {described_in}. Upgrade to read it.")
         require_cpu(self._description["cpu_needs"])
-        self.session = loader(artifact, min(self._description["threads"], os.cpu_count() or 1))
+        self.session = self._open(session, artifact)
+
+    def _open(self, session: str, artifact: Path) -> Session:
+        about = self._description
+        threads, device = min(about["threads"], os.cpu_count() or 1), about.get("device", "cpu")
+        keywords = {} if device == "cpu" else {"device": device}
+        if not about.get("python"):
+            opened: Session = pkgutil.resolve_name(session)(artifact, threads, **keywords)
+            return opened
+        if not shutil.which(python := os.environ.get(OTHER_PYTHON) or about["python"]):
+            raise RefusedError(
+                f"This model runs in an interpreter of its own, and there is none at {python}. "
+                f"Set {OTHER_PYTHON} to one that has {', '.join(about['runtime'])}."
+            )
+        return GuestSession(artifact, threads, python=python, session=session, **keywords)
 
     def __call__(self, value: Any, context: str | None = None) -> Any:
         """Answers for a text or an image. Named arrays, or an .npz of them, give named arrays.
@@ -39,6 +57,10 @@ class Predictor:
             value = read_arrays(Path(value))
         if isinstance(value, Mapping):
             return self.session.run(feed_for(self.session.inputs, value))
+        return self.answer(value, context)
+
+    def answer(self, value: Any, context: str | None = None) -> Any:
+        """For a text or an image. No text is taken for a file's name."""
         pipeline = self._pipeline
         (prediction,) = pipeline.predict(self.session, [pipeline.example(value, context)])
         if prediction.truncated:

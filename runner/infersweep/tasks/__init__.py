@@ -9,6 +9,7 @@ from infersweep.tasks.question_answering import QuestionAnswering
 from infersweep.tasks.tensors import Tensors
 from infersweep.tasks.text_classification import TextClassification
 from infersweep.tasks.token_classification import TokenClassification
+from infersweep.tasks.training import TextTraining
 
 _TASKS: dict[str, type[Task]] = {
     "text-classification": TextClassification,
@@ -19,7 +20,11 @@ _TASKS: dict[str, type[Task]] = {
 }
 
 
-def task_for(source: Source, model: Model, dataset: Dataset | None = None) -> Task:
+def task_for(
+    source: Source, model: Model, dataset: Dataset | None = None, trains: bool = False
+) -> Task:
+    if trains:
+        return TextTraining(source, model, dataset or Dataset())
     if source.task in _TASKS:
         return _TASKS[source.task](source, model)
     return Tensors(source, model, dataset)

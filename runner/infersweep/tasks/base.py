@@ -66,6 +66,10 @@ class Task(ABC):
     usual_shape: Shape = ()
     """For the dynamic axes that input_shape leaves out."""
     pads_rows = False
+    trains = False
+    """Whether its sessions learn: each call takes a labelled batch, and gives a `loss`."""
+    tolerance = 1e-3
+    """How far a lossless variant's output may be off, as a share of its largest magnitude."""
     only_arrays = ""
     """Why it cannot take texts or images, if it cannot."""
 

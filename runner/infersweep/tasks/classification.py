@@ -33,17 +33,21 @@ class Labelled(Task):
             given = tuple(
                 filter(None, map(str.strip, read_text(Path(given).expanduser()).splitlines()))
             )
-        # save_pretrained() leaves out the default of two unnamed classes.
-        count = len(own) or (2 if self.source.kind == "checkpoint" else None)
-        if self.source.header:
-            output = next(iter(self.source.header.outputs.values()))
-            count = output.fixed(self.class_axis) or count
+        count = self.own_class_count()
         if given and count not in (None, len(given)):
             raise InputError(f"model.labels names {len(given)} classes, and the model has {count}.")
         if not (given or count):
             raise InputError("The file does not say how many classes it has. Give model.labels.")
         names = given or [own[key] for key in sorted(own, key=int) if len(own) == count]
         return [str(name) for name in names] or [f"LABEL_{n}" for n in range(count or 0)]
+
+    def own_class_count(self) -> int | None:
+        named = len(self.source.config.get("id2label") or ())
+        if not self.source.header:
+            return named or 2  # save_pretrained() leaves out the default of two unnamed classes
+        return (
+            next(iter(self.source.header.outputs.values())).fixed(self.class_axis) or named or None
+        )
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"classes": self.class_names}
@@ -63,22 +67,22 @@ class Labelled(Task):
 
 class Classifier(Labelled):
     def options(self) -> dict[str, Any]:
-        activation = "softmax" if self._chooses_one else "sigmoid"
+        activation = "softmax" if self.chooses_one else "sigmoid"
         is_regression = self.source.config.get("problem_type") == "regression"
         if is_regression or (self.source.header and self.source.header.gives_probabilities):
             activation = "none"
-        return super().options() | {"activation": activation, "chooses_one": self._chooses_one}
+        return super().options() | {"activation": activation, "chooses_one": self.chooses_one}
 
     def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
-        if not self._chooses_one:
+        if not self.chooses_one:
             return self.drift(ours, exact)
         return float(moved_probability(*map(self.probabilities, (ours, exact))).mean())
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
-        return self.class_names[int(answer)] if self._chooses_one else None
+        return self.class_names[int(answer)] if self.chooses_one else None
 
     def agreement(self, answer: Any, baseline: Any) -> float:
-        if self._chooses_one:
+        if self.chooses_one:
             return super().agreement(answer, baseline)
         gap = max(abs(a - b) / max(1, abs(b)) for a, b in zip(answer, baseline, strict=True))
         return round(max(0.0, float(1 - gap)), 6)
@@ -87,14 +91,14 @@ class Classifier(Labelled):
         return {"logits": TensorSpec("float32", ("batch", len(self.class_names)))}
 
     @property
-    def _chooses_one(self) -> bool:
+    def chooses_one(self) -> bool:
         problem = self.source.config.get("problem_type") or "single_label_classification"
         return len(self.class_names) > 1 and problem == "single_label_classification"
 
     def labelled(self, examples: Examples, rows: Sequence[Row], dataset: Dataset) -> Examples:
         if rows[0].label is None:
             return examples
-        if not self._chooses_one:
+        if not self.chooses_one:
             raise InputError(
                 "This model does not choose one class of several (it is a regression or "
                 "multi-label model), so labels cannot score it. Add dataset.label_column=none."

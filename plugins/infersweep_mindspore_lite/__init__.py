@@ -1,0 +1,52 @@
+"""MindSpore Lite: ONNX to MindIR, for the CPU or for Ascend. It lives in its own interpreter."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from infersweep.backend import Backend, Request
+from infersweep.errors import UnsupportedError
+from infersweep.manifest import Manifest
+from infersweep.steps import Step
+from infersweep_mindspore_lite import ascend
+from infersweep_onnx import LIBRARIES, onnx_model
+
+
+class MindSporeLite(Backend):
+    session = "infersweep_mindspore_lite.runtime:MindSporeSession"
+    worker = "data"
+    libraries = ("mindspore-lite",)
+    environment = "mindspore"
+    fixes_shapes = True
+    options = ascend.Options
+    supports: ClassVar = {"device": ["cpu", "ascend"], "precision": ["fp32", "fp16"]}
+
+    def complete(self, manifest: Manifest) -> Manifest:
+        return ascend.with_config(manifest)
+
+    def settings_files(self, request: Request) -> Mapping[str, str]:
+        manifest = request.manifest
+        is_written = manifest.device == "ascend" and manifest.precision in self.offers("precision")
+        return {ascend.FILE: ascend.write_config(manifest, request.gears)} if is_written else {}
+
+    def plan(self, request: Request) -> Step:
+        manifest = request.manifest
+        config = self.settings_files(request).get(ascend.FILE)
+        idle = ["precision=fp16"] * (manifest.precision == "fp16")
+        idle += [f"backend.{option}" for option in manifest.backend.options]
+        if idle and not config:
+            raise UnsupportedError(
+                f"On the CPU, {' and '.join(idle)} would change nothing. Use device=ascend."
+            )
+        model = Step(
+            f"{__name__}.rewrites:make_convertible",
+            {"model": onnx_model(request)},
+            "onnx",
+            LIBRARIES,
+            code=("infersweep_onnx",),
+        )
+        # For the CPU one file takes any shape. Ascend compiles each gear, or the only shape.
+        shapes = request.shapes if config and len(request.gears) == 1 else None
+        arguments = {"model": model, "config": config, "shapes": shapes}
+        converted = self.guest_step(request, f"{__name__}.runtime:convert", arguments)
+        geared = {"model": converted, "gears": request.gears}
+        return Step(f"{__name__}.rewrites:add_gears", geared, "onnx")

@@ -1,0 +1,66 @@
+"""The steps around the converter: what it would refuse or misread, said another way."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from infersweep.cache import link_files
+from infersweep.onnx_file import graph_inputs
+from infersweep.serving.tensors import Shapes
+from infersweep_onnx import MODEL
+from infersweep_onnx.files import replace_nodes, save
+
+
+def make_convertible(out: Path, *, model: Path) -> None:
+    proto = onnx.load(model / MODEL)
+    graph = proto.graph
+    replace_nodes(graph, [new for node in graph.node for new in _restated(node, graph)])
+    save(proto, out)
+    about = {
+        "inputs": {name: spec.dtype for name, spec in graph_inputs(graph).items()},
+        "outputs": [output.name for output in graph.output],
+    }
+    (out / "model.json").write_text(json.dumps(about))
+
+
+def _restated(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    attributes = {attribute.name: attribute for attribute in node.attribute}
+
+    def step(kind: str, *inputs: str, name: str = "", **settings: float) -> onnx.NodeProto:
+        output = f"{node.output[0]}/{name}" if name else node.output[0]
+        return helper.make_node(kind, inputs, [output], f"{output}/{kind}", **settings)  # type: ignore[arg-type]
+
+    def constant(name: str, value: float) -> str:
+        tensor = numpy_helper.from_array(np.array([value], np.float32), f"{node.output[0]}/{name}")
+        graph.initializer.append(tensor)
+        return tensor.name
+
+    if node.op_type == "HardSwish":
+        yield (gate := step("HardSigmoid", node.input[0], name="gate", alpha=1 / 6))
+        yield step("Mul", node.input[0], gate.output[0])
+        return
+    if node.op_type == "HardSigmoid":  # it runs with a slope of 1/6, whatever the node says
+        alpha = attributes["alpha"].f if "alpha" in attributes else 0.2
+        beta = attributes["beta"].f if "beta" in attributes else 0.5
+        if not np.allclose([alpha, beta], [1 / 6, 0.5]):
+            yield (
+                scaled := step("Mul", node.input[0], constant("slope", 6 * alpha), name="scaled")
+            )
+            yield (
+                moved := step("Add", *scaled.output, constant("shift", 6 * beta - 3), name="moved")
+            )
+            yield step("HardSigmoid", *moved.output, alpha=1 / 6)
+            return
+    dilations = attributes.get("dilations")
+    if node.op_type.endswith("Pool") and dilations and set(dilations.ints) == {1}:
+        node.attribute.remove(dilations)
+    yield node
+
+
+def add_gears(out: Path, *, model: Path, gears: Sequence[Shapes]) -> None:
+    link_files(model, out)
+    (out / "gears.json").write_text(json.dumps(gears))

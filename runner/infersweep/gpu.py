@@ -1,0 +1,46 @@
+"""This machine's first CUDA device, as the driver describes it to every runtime alike."""
+
+import ctypes
+from ctypes import byref
+from dataclasses import dataclass
+from functools import cache
+
+from infersweep.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+
+    def free_mb(self) -> float:
+        """It makes the context that the runtimes then share, so that is no part of their cost."""
+        context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+        _call("cuDevicePrimaryCtxRetain", byref(context), _first_device())
+        _call("cuCtxSetCurrent", context)
+        _call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value / 1e6
+
+
+def gpu_for(manifest: Manifest) -> Gpu | None:
+    return this_gpu() if manifest.device == "cuda" else None
+
+
+@cache
+def this_gpu() -> Gpu | None:
+    name = ctypes.create_string_buffer(256)
+    try:
+        _call("cuDeviceGetName", name, len(name), _first_device())
+    except OSError:  # no driver, or no device that this process may see
+        return None
+    return Gpu(name.value.decode())
+
+
+def _first_device() -> ctypes.c_int:
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(device := ctypes.c_int()), 0)
+    return device
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
+        raise OSError(f"CUDA's {function} failed with status {status}.")

@@ -1,0 +1,159 @@
+"""The converter's config.ini. None of this needs MindSpore Lite."""
+
+import random
+
+import onnx
+import pytest
+
+from infersweep import InputError
+from infersweep.compose import compose
+from infersweep.manifest import PLACES
+from infersweep.plan import plan
+from tiny_models import graph
+
+BATCHES = "[ascend_context]\ninput_shape=data:[-1,3,8,8]\ndynamic_dims=[1],[2],[3]\n"
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    """Those of a sweep on mindspore_lite, over a model of `inputs`."""
+
+    def planned(*overrides, inputs="float[N,3,H,W] data", config=None):
+        text = f"({inputs}) => (float[N,3,H,W] y) {{ y = Relu(data) }}"
+        onnx.save(graph(text), tmp_path / "net.onnx")
+        if config is not None:
+            file = tmp_path / "config.ini"
+            file.write_bytes(config if isinstance(config, bytes) else config.encode())
+            overrides += (f"backend.config_path={file}",)
+        given = [f"model.source={tmp_path}/net.onnx", "backend=mindspore_lite", *overrides]
+        return [job for job in plan(compose(given, tmp_path / "out")) if job.requested_by]
+
+    return planned
+
+
+def written(job):
+    return job.backend.settings_files(job.request)["config.ini"]
+
+
+def manifests(jobs):
+    return [job.manifest.model_dump(exclude=PLACES) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "overrides", "lines"),
+    [
+        (
+            "float[N,3,H,W] data",
+            ["input_shape=1x3x8x8"],
+            "input_shape=data:[1,3,8,8]\nprecision_mode=enforce_fp32",
+        ),
+        (
+            "float[N,3,H,W] data",
+            ["input_shape=1x3x8x8", "dynamic_dims=[1,2,3]", "precision=fp16", "backend.aoe=true"],
+            "input_shape=data:[-1,3,8,8]\ndynamic_dims=[1],[2],[3]\nprecision_mode=enforce_fp16\n"
+            'aoe_mode="subgraph tuning, operator tuning"',
+        ),
+        (
+            "float[N,3,H,W] data",
+            ["input_shape=1x3x8x8", "dynamic_dims=[[8,8],[16,32]]"],
+            "input_format=NCHW\ninput_shape=data:[1,3,-1,-1]\ndynamic_dims=[8,8],[16,32]\n"
+            "precision_mode=enforce_fp32",
+        ),
+        (
+            "float[N,3,8,8] data, float[N,8] b",
+            ["dynamic_dims=[1,2]"],
+            "input_shape=data:[-1,3,8,8];b:[-1,8]\ndynamic_dims=[1],[2];[1],[2]\n"
+            "precision_mode=enforce_fp32",
+        ),
+        (
+            "int64[N,L] data, int64[N,L] mask",
+            ["dynamic_dims=[[1,64],[1,128]]"],
+            "input_format=ND\ninput_shape=data:[1,-1];mask:[1,-1]\n"
+            "dynamic_dims=[64],[128];[64],[128]\nprecision_mode=enforce_fp32",
+        ),
+    ],
+)
+def test_the_file_has_the_documented_syntax_and_reads_back(jobs, inputs, overrides, lines):
+    own = jobs("device=ascend", *overrides, inputs=inputs)
+    assert {written(job) for job in own} == {f"[ascend_context]\n{lines}\n"}
+    assert manifests(jobs("device=ascend", inputs=inputs, config=written(own[0]))) == manifests(own)
+    both = jobs("device=ascend", *overrides, inputs=inputs, config=written(own[0]))
+    assert manifests(both) == manifests(own)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_gears_read_back_and_a_jobs_manifest_gives_them_again(jobs, seed):
+    chance, inputs = random.Random(seed), "float[N,3,H,W] data, float[A,B] b"
+    marked = [chance.choice([-1, 5]) for _ in range(4)]
+    shape = "input_shape='data:{}x3x-1x{};b:{}x{}'".format(*marked)
+    gears = [[chance.randint(1, 9) for _ in range(1 + marked.count(-1))] for _ in range(3)]
+    first = jobs("device=ascend", shape, f"dynamic_dims={gears}", inputs=inputs)[0]
+    (again, *_) = jobs("device=ascend", inputs=inputs, config=written(first))
+    assert again.request.gears == first.request.gears
+    (again, *_) = plan([first.manifest])
+    assert again.request.gears == first.request.gears
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        BATCHES.replace("\n", "\r\n").encode("utf-8-sig"),
+        BATCHES.partition("\n")[2],
+        '# ours\n[ascend_context]\n  input_shape = "data:[-1, 3, 8, 8]"\n   dynamic_dims=[1~3] #',
+        BATCHES + "input_format=NCHW\nprecision_mode=enforce_origin\naoe_mode=\n",
+    ],
+)
+def test_a_file_as_people_save_it_supplies_the_gears(jobs, config):
+    assert manifests(jobs(config=config)) == manifests(
+        jobs("input_shape=1x3x8x8", "dynamic_dims=[1,2,3]")
+    )
+
+
+def test_its_gears_serve_every_backend_of_the_sweep(jobs):
+    found = jobs("backend=onnxruntime,mindspore_lite", config=BATCHES)
+    assert [job.manifest.backend.options for job in found] == [{}] * 6
+
+
+def test_other_lines_reach_the_converter(jobs):
+    more = "op_select_impl_mode=high_precision\n\n[acl_init_options]\nge.bufferOptimize=off\n"
+    text = written(jobs("device=ascend", config=BATCHES + more)[0])
+    assert text == BATCHES + "precision_mode=enforce_fp32\n" + more
+
+
+@pytest.mark.parametrize(
+    ("config", "override", "message"),
+    [
+        (BATCHES, "dynamic_dims=[1,2]", r"conflicts with the manifest's dynamic_dims"),
+        (BATCHES, "input_shape=1x3x9x9", "conflicts with the manifest's input_shape"),
+        (BATCHES, "input_shape=4x3x8x8", "conflicts with the manifest's input_shape"),
+        (BATCHES + "precision_mode=enforce_fp16", "precision=fp32", "manifest's precision=fp32"),
+        (BATCHES + 'aoe_mode="operator tuning"', "backend.aoe=false", "manifest's backend.aoe"),
+        (BATCHES + "precision_mode=fast", "", "Use one of enforce_fp32"),
+        (BATCHES + "dynamic_dims=[4]", "", "line 4.*already exists"),
+        (BATCHES.replace("[3]", "[3,4]"), "", "a size for each -1"),
+        (BATCHES.replace("[3]", "3"), "", r"must be like \[1\],\[2\]"),
+        (BATCHES.replace("[3]", "[1~999999999]"), "", "over 100 gears"),
+        (BATCHES.replace("data", "image"), "", "no input image"),
+        (BATCHES.encode("utf-16"), "", "not UTF-8"),
+        ("", "", "no settings under"),
+    ],
+)
+def test_a_conflict_or_a_bad_file_is_refused(jobs, config, override, message):
+    with pytest.raises(InputError, match=message):
+        jobs(*filter(None, [override]), config=config)
+
+
+def test_without_ascend_each_gear_keeps_the_file_and_has_no_latency(sweep, models, tmp_path):
+    dense = f"model.source={models}/dense.onnx", "backend=mindspore_lite"
+    results = sweep(*dense, "device=ascend", "dynamic_dims=[1,2]")
+    assert [result.status for result in results.values()] == ["unsupported"] * 2
+    for result in results.values():
+        assert "latency_p50_ms" not in result.metrics
+        assert "[1],[2]" in (tmp_path / "out" / result.job / "convert/config.ini").read_text()
+
+
+@pytest.mark.parametrize("setting", ["precision=fp16", "backend.aoe=true"])
+def test_what_would_change_nothing_on_the_cpu_is_unsupported(sweep, models, setting):
+    dense = f"model.source={models}/dense.onnx", "input_shape=1x32", "backend=mindspore_lite"
+    _, result = sweep(*dense, setting).values()
+    assert (result.status, "would change nothing" in result.reason) == ("unsupported", True)
