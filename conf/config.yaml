@@ -102,6 +102,7 @@ cache_dir: null             # default: $XDG_CACHE_HOME/infersweep, else ~/.cache
 mlflow:
   tracking_uri: null        # default: $MLFLOW_TRACKING_URI, else mlflow.db in the working folder
   experiment: infersweep
+  log_model: false          # log each recommended job as a model that mlflow.pyfunc loads
 
 hydra:
   mode: MULTIRUN

@@ -8,7 +8,9 @@ from hypothesis import HealthCheck, settings
 import tiny_models
 from infersweep.compose import compose
 from infersweep.finish import finish
+from infersweep.plan import plan
 from infersweep.progress import Progress
+from infersweep.result import claimed
 from infersweep.run import run
 from infersweep.workers import QUIET_LIBRARIES, Workers
 
@@ -49,8 +51,14 @@ def sweep(workers, cache_dir, tmp_path):
     def run_sweep(*overrides, folder="out", quick=True):
         timing = ["measure.iterations=4", "measure.rounds=2", "measure.warmup=1"] if quick else []
         manifests = compose([f"cache_dir={cache_dir}", *timing, *overrides], tmp_path / folder)
+        jobs = plan(manifests)
         with Progress() as progress:
-            run(manifests, workers, progress)
+            run(
+                jobs,
+                workers,
+                progress,
+                claimed(tmp_path / folder, {job.name: job.identity for job in jobs}),
+            )
         run_sweep.verdicts = finish(tmp_path / folder)
         return {result.job: result for v in run_sweep.verdicts for result in v.results}
 

@@ -26,7 +26,7 @@ def jobs(tmp_path):
             file.write_bytes(config if isinstance(config, bytes) else config.encode())
             overrides += (f"backend.config_path={file}",)
         given = [f"model.source={tmp_path}/net.onnx", "backend=mindspore_lite", *overrides]
-        return [job for job in plan(compose(given, tmp_path / "out")) if job.requested_by]
+        return [job for job in plan(compose(given, tmp_path / "out")) if job.order.requested_by]
 
     return planned
 

@@ -118,7 +118,10 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models
         )
     )
     assert len(jobs) == 8
-    assert {job.name for job in jobs if not job.requested_by} == {"pytorch-1x8", "pytorch-1x16"}
+    assert {job.name for job in jobs if not job.order.requested_by} == {
+        "pytorch-1x8",
+        "pytorch-1x16",
+    }
     assert {job.baseline for job in jobs if "1x8" in job.name} == {"pytorch-1x8"}
     assert "onnxruntime-avx2-per_channel_False-1x16" in {job.name for job in jobs}
 

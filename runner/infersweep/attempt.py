@@ -24,6 +24,29 @@ from infersweep.steps import Facts, Step
 _MOST_PLOTTED = 500
 
 
+def bare_result(job: Job) -> Result:
+    """What is known of a job before it runs."""
+    manifest = job.manifest
+    return Result(
+        job=job.name,
+        baseline=job.baseline,
+        requested=bool(job.order.requested_by),
+        cohort=job.cohort,
+        variant=Variant(
+            backend=manifest.backend.name,
+            optimization=manifest.optimization,
+            quantization=manifest.quantization.name,
+            precision=manifest.precision,
+            tuning_trials=manifest.tuning.trials,
+        ),
+        options=options_of(manifest),
+        lossy=manifest.lossy,
+        goal=manifest.goal,
+        status="failed",
+        host=job.host,
+    )
+
+
 @dataclass(eq=False)
 class Attempt:
     job: Job
@@ -69,21 +92,7 @@ class Attempt:
             if not baseline.error:
                 metrics |= stats.speedup(rounds, [round_.samples for round_ in baseline.rounds])
             (job.folder / "benchmark" / "samples.json").write_text(json.dumps({"rounds_s": rounds}))
-        result = Result(
-            job=job.name,
-            baseline=job.baseline,
-            requested=bool(job.requested_by),
-            cohort=job.cohort,
-            variant=Variant(
-                backend=manifest.backend.name,
-                optimization=manifest.optimization,
-                quantization=manifest.quantization.name,
-                precision=manifest.precision,
-                tuning_trials=manifest.tuning.trials,
-            ),
-            options=options_of(manifest),
-            lossy=manifest.lossy,
-            goal=manifest.goal,
+        result = bare_result(job).replace(
             status=self.error.status if self.error else "ok",
             reason=str(self.error or ""),
             metrics=metrics,
@@ -95,7 +104,7 @@ class Attempt:
             notes=self.facts.notes + (job.examples.notes if job.examples else ()),
             environment=self._environment(),
         )
-        write_result(job.folder, result)
+        write_result(job.folder, Result.model_validate(dict(result)))
 
     def _environment(self) -> dict[str, object]:
         job = self.job

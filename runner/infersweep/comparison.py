@@ -65,8 +65,8 @@ def _judged(old: Result, new: Result, max_slowdown: float, max_loss: float) -> t
             problems.append("slower")
         elif before > after * (1 + max_slowdown):
             remarks.append("faster")
-    if old.cohort.cpu != new.cohort.cpu:
-        remarks.append("another CPU, so timed against its baseline")
+    if _machine(old) != _machine(new):
+        remarks.append("another machine, so timed against its baseline")
     metric = old.scoring.metric if old.scoring else ""
     if metric in old.metrics and new.metrics.get(metric, 0) < old.metrics[metric] * (1 - max_loss):
         problems.append(f"lost {metric}")
@@ -76,11 +76,13 @@ def _judged(old: Result, new: Result, max_slowdown: float, max_loss: float) -> t
 
 
 def _time(result: Result, other: Result) -> tuple[float, Sequence[float]]:
-    """Its median and each round's. On another CPU, they are shares of the baseline's."""
-    median, unit = result.metrics["latency_p50_ms"], 1.0
-    if result.cohort.cpu != other.cohort.cpu:
-        unit = median * result.metrics.get("speedup", 1)
-    return median / unit, [ms / unit for ms in result.round_medians_ms]
+    """Its median and each round's. On another machine, they are shares of the baseline's."""
+    unit = 1 if _machine(result) == _machine(other) else result.baseline_ms
+    return result.metrics["latency_p50_ms"] / unit, [ms / unit for ms in result.round_medians_ms]
+
+
+def _machine(result: Result) -> tuple[str, str]:
+    return result.cohort.cpu, result.host
 
 
 def markdown(changes: Sequence[Change]) -> str:
@@ -89,12 +91,14 @@ def markdown(changes: Sequence[Change]) -> str:
     for change in changes:
         sides = change.old, change.new
         old, new = (side and side.metrics.get("latency_p50_ms") for side in sides)
+        if old and new and change.old and change.new:
+            ratio = _time(change.new, change.old)[0] / _time(change.old, change.new)[0]
         scores = (side and side.scoring and side.metrics.get(side.scoring.metric) for side in sides)
         rows.append(
             [
                 _text(next(side.job for side in sides[::-1] if side)),
                 *(f"{ms:.4g}" if ms else "" for ms in (old, new)),
-                f"{new / old - 1:+.1%}" if old and new else "",
+                f"{ratio - 1:+.1%}" if old and new else "",
                 *(f"{score:.4f}" if isinstance(score, float) else "" for score in scores),
                 f"**{_text(change.verdict)}**" if change.regressed else _text(change.verdict),
             ]

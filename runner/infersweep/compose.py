@@ -11,10 +11,13 @@ from typing import Any
 
 import yaml
 from hydra import initialize_config_dir
+from hydra._internal.callbacks import Callbacks
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from infersweep.backend import installed_backends
@@ -27,6 +30,8 @@ _PACKAGE = Path(__file__).parent
 _HOME = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent.parent
 CONF, EXPERIMENTS = _HOME / "conf", _HOME / "experiments"
 GROUPS = ("experiment", "model", "backend", "optimization", "quantization")
+_OUR_LAUNCHER = {"_target_": "hydra_plugins.infersweep_launcher.WholeSweepLauncher"}
+_EXTRAS = {"sweeper/optuna": "optuna", "launcher/ray": "ray", "launcher/submitit": "slurm"}
 
 
 def choices(group: str) -> list[str]:
@@ -41,6 +46,8 @@ class Batch:
     manifests: list[Manifest]
     searched_keys: frozenset[str]
     """The keys that a sweeper such as Optuna's varies. Empty for a grid, which is one batch."""
+    elsewhere: DictConfig | None
+    """Hydra's own settings, if they name a launcher other than ours."""
 
 
 def compose(overrides: Sequence[str], default_output: Path) -> list[Manifest]:
@@ -59,30 +66,42 @@ def launch(
     overrides: Sequence[str], default_output: Path, run: Callable[[Batch], Sequence[float]]
 ) -> None:
     """Hands `run` each batch that Hydra's sweeper asks for, and hands back what they cost."""
-    launched = False
 
     def task(*configs: DictConfig) -> Sequence[float]:
-        nonlocal launched
-        launched, sweeper = True, configs[0].hydra.sweeper
-        searched = {**(sweeper.params or {}), **{k: 0 for k, n in counts.items() if n != 1}}
-        keys = frozenset(() if sweeper._target_.endswith("BasicSweeper") else searched)
-        return run(Batch([_manifest(config, default_output) for config in configs], keys))
+        asked = configs[0].hydra
+        searched = {**(asked.sweeper.params or {}), **{k: 0 for k, n in counts.items() if n != 1}}
+        keys = frozenset(() if asked.sweeper._target_.endswith("BasicSweeper") else searched)
+        manifests = [_manifest(config, default_output) for config in configs]
+        return run(Batch(manifests, keys, None if asked.launcher == _OUR_LAUNCHER else asked))
 
     _register_groups()
     arguments, counts = _checked(overrides)
     # Hydra saves the raw overrides, passwords included, so its folder is not kept.
-    with TemporaryDirectory() as scratch, _own_hydra() as hydra:
+    with TemporaryDirectory() as scratch, own_hydra() as hydra:
         try:
             arguments.append(f"hydra.sweep.dir='{scratch}'")
-            hydra.multirun("config", task, arguments, with_log_configuration=False)
+            _multirun(hydra, task, arguments)
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error) from None
-    if not launched:
-        raise InputError("This launcher runs jobs in other processes. Leave out hydra/launcher.")
+
+
+def _multirun(hydra: Any, task: Callable[..., object], arguments: list[str]) -> None:
+    """Hydra's own, except that our launcher takes each batch first: it must be planned whole."""
+    config = hydra.compose_config("config", arguments, RunMode.MULTIRUN)
+    with read_write(config.hydra):
+        config.hydra.launcher = _OUR_LAUNCHER
+    overrides: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
+    callbacks = Callbacks(config)
+    callbacks.on_multirun_start(config=config, config_name="config")
+    context = HydraContext(config_loader=hydra.config_loader, callbacks=callbacks)
+    Plugins.instance().instantiate_sweeper(
+        config=config, hydra_context=context, task_function=task
+    ).sweep(arguments=overrides)
+    callbacks.on_multirun_end(config=config, config_name="config")
 
 
 @contextmanager
-def _own_hydra() -> Iterator[Any]:
+def own_hydra() -> Iterator[Any]:
     """The caller may be a Hydra application itself."""
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
@@ -169,9 +188,9 @@ def _explained(error: Exception) -> InputError:
     while cause.__cause__:
         cause = cause.__cause__
     if isinstance(cause, MissingConfigException):
-        if cause.missing_cfg_file == "hydra/sweeper/optuna":
-            return InputError("Optuna is not installed: pip install 'infersweep[optuna]'")
         group, _, name = (cause.missing_cfg_file or "").partition("/")
+        if extra := _EXTRAS.get(name.partition("_")[0]):
+            return InputError(f"hydra/{name} is not installed: pip install 'infersweep[{extra}]'")
         if group in GROUPS:
             advice = suggest(name, choices(group))
             if group == "model":

@@ -37,7 +37,8 @@ def track(
 ) -> str:
     """Says what went wrong, if anything did. The results are on disk either way."""
     status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
-    return _ask("log_sweep", store, workers, folder=folder, verdicts=verdicts, status=status)
+    more = {"verdicts": verdicts, "status": status, "with_models": store.log_model and whole}
+    return _ask("log_sweep", store, workers, folder=folder, **more)
 
 
 def _ask(function: str, store: Mlflow, workers: Workers, **more: Any) -> str:

@@ -31,6 +31,10 @@ def judge(results: Sequence[Result]) -> list[Verdict]:
     return [_judge_cohort(cohort) for cohort in cohorts.values()]
 
 
+def hosts_of(results: Sequence[Result]) -> set[str]:
+    return {result.host for result in results if result.status == "ok"}
+
+
 def succeeded(verdicts: Sequence[Verdict]) -> bool:
     results = [result for verdict in verdicts for result in verdict.results]
     return (
@@ -64,6 +68,11 @@ def _judge_cohort(cohort: list[Result]) -> Verdict:
         notes.append(
             f"The machine was busy: other work took up to {busy:.0%} of a core during the timing. "
             "Run again when it is quiet."
+        )
+    if len(hosts := hosts_of(results)) > 1:
+        notes.append(
+            f"These jobs were timed on {len(hosts)} machines, each beside its own baseline. "
+            "Compare their speedups, not their milliseconds."
         )
     if not ranked:
         return Verdict(
@@ -130,7 +139,7 @@ def _caveats(ranked: Sequence[Result]) -> Iterator[str]:
     if (limit := winner.goal.max_latency_ms) and max(winner.round_medians_ms) > limit:
         yield f"Some of its rounds took longer than the goal of {limit:g} ms."
     for second in ranked[1:2]:
-        rounds = ([[ms] for ms in result.round_medians_ms] for result in (winner, second))
+        rounds = ([[ms / r.baseline_ms] for ms in r.round_medians_ms] for r in (winner, second))
         if stats.speedup(*rounds)["speedup_low"] <= 1:
             yield f"{second.job} is as fast, within the noise. Raise measure.seconds to part them."
     if (cut := metrics.get("truncated", 0)) > MOST_TRUNCATED:

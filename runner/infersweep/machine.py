@@ -18,6 +18,7 @@ _VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf
 # What a CPU needs for each, in the form of Facts.cpu_needs.
 FULL_RANGE_INT8 = "avx512_vnni or avx_vnni or aarch64 or arm64"
 HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
+LOCK = ".lock"
 _MACHINE_LOCK = Path("/tmp/infersweep-machine-lock")  # not TMPDIR: all users must agree on it
 
 
@@ -68,23 +69,33 @@ def _is_sibling(core: int) -> bool:
 @contextmanager
 def using_machine(*, alone: bool) -> Iterator[None]:
     """Work shares the machine and timing has it alone, across all infersweep processes."""
-    with locked(_MACHINE_LOCK, exclusive=alone):
+    with locked(_MACHINE_LOCK, exclusive=alone, across_machines=False):
         yield
 
 
 @contextmanager
-def locked(folder: Path, *, exclusive: bool = True, wait: bool = True) -> Iterator[None]:
+def locked(
+    folder: Path, *, exclusive: bool = True, wait: bool = True, across_machines: bool = True
+) -> Iterator[None]:
     """Locks a folder. The kernel lets go when the process ends, however it ends.
 
-    Without `wait`, it raises BlockingIOError if the lock is taken.
+    Without `wait`, it raises BlockingIOError if the lock is taken. NFS shares only the locks of
+    files that are open for writing; a lock on the folder itself needs no such right.
     """
     mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
     while True:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY)
+        try:
+            handle = (
+                os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+                if across_machines
+                else os.open(folder, os.O_RDONLY)
+            )
+        except FileNotFoundError:  # its last holder has just removed it
+            continue
         try:
             fcntl.flock(handle, mode)
-            if os.fstat(handle).st_nlink:  # else its last holder removed it
+            if os.fstat(handle).st_nlink:  # else its last holder removed it meanwhile
                 yield
                 return
         finally:

@@ -194,6 +194,7 @@ class Measure(Record):
 class Mlflow(Record):
     tracking_uri: str
     experiment: Annotated[str, Field(min_length=1, max_length=256)]
+    log_model: bool = False
 
     @field_validator("tracking_uri", mode="before")
     @classmethod

@@ -21,13 +21,15 @@ from infersweep.serving.tensors import format_shapes
 from infersweep.shipping import describe_pipeline
 from infersweep.workers import Call, Imported, Workers
 
+LOG = "job.log"
+
 
 def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
     """The last checks of the input, so their log is not yet in the output folder."""
     with NamedTemporaryFile() as log:
         executor = Executor(job, workers, progress, Path(log.name))
         outputs = [verify.run_source(executor, shapes) for shapes in job.request.gears]
-    attempt = Attempt(job, Executor(job, workers, progress, job.folder / "job.log"), outputs)
+    attempt = Attempt(job, Executor(job, workers, progress, job.folder / LOG), outputs)
     try:
         attempt.step = plan_build(job.request)
     except JobError as error:
@@ -46,11 +48,14 @@ def start_early(job: Job, workers: Workers, progress: Progress) -> None:
             Executor(job, workers, progress, Path(log.name)).build(first, "building")
 
 
-def make_folder(attempt: Attempt) -> None:
-    job = attempt.job
+def write_manifest(job: Job) -> None:
     (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
     _save(job.manifest.model_dump(mode="json", exclude=PLACES), job.folder / "manifest.yaml")
-    attempt.executor.log.touch()
+    (job.folder / LOG).touch()
+
+
+def make_folder(job: Job) -> None:
+    write_manifest(job)
     for name, text in job.backend.settings_files(job.request).items():
         job.request.folder.mkdir(exist_ok=True)
         (job.request.folder / name).unlink(missing_ok=True)  # it may be a link into the cache

@@ -41,7 +41,7 @@ def prune(cache_dir: Path, unused_seconds: float | None, most_bytes: float | Non
         if too_old or (most_bytes is not None and total > most_bytes):
             with suppress(BlockingIOError), locked(item.path, wait=False):
                 if item.path.stat().st_mtime < _earliest_running_sweep(cache_dir):
-                    shutil.rmtree(item.path)
+                    shutil.rmtree(item.path, ignore_errors=True)  # NFS keeps an open file
                     removed.append(item)
                     total -= item.size
     return removed
@@ -53,7 +53,7 @@ def _earliest_running_sweep(cache_dir: Path) -> float:
         with suppress(FileNotFoundError):
             try:
                 with locked(mark, wait=False):
-                    mark.rmdir()  # its sweep was killed
+                    shutil.rmtree(mark, ignore_errors=True)  # its sweep was killed
             except BlockingIOError:
                 starts.append(mark.stat().st_mtime)
     return min(starts)

@@ -60,6 +60,8 @@ class Result(Record):
     metrics: dict[str, float] = {}
     curves: dict[str, list[tuple[int, float]]] = {}
     round_medians_ms: tuple[float, ...] = ()
+    host: str = ""
+    """The machine that timed it, if its sweep ran on several."""
     busy: float = 0
     """The share of a core that other processes took while it was timed."""
     scoring: Scoring | None = None
@@ -69,6 +71,11 @@ class Result(Record):
     meets_goal: bool = False
     recommended: bool = False
 
+    @property
+    def baseline_ms(self) -> float:
+        """The median of the baseline that was timed beside it."""
+        return self.metrics["latency_p50_ms"] * self.metrics.get("speedup", 1)
+
     def settings(self) -> dict[str, Any]:
         return {"job": self.job, **self.cohort.model_dump(), **self.variant.model_dump()}
 
@@ -77,7 +84,7 @@ class Sweep(Record):
     format_version: int = FORMAT_VERSION
     id: str
     jobs: dict[str, str]
-    """The identity of each job, by name."""
+    """The identity of each job, by name. One that no plan holds has none."""
 
 
 @contextmanager
@@ -95,14 +102,21 @@ def claimed(
                 if (folder / name).exists():
                     raise InputError(f"{folder / name} is in the way. Use another output_dir.")
             _write(folder / "sweep.json", Sweep(id=uuid.uuid4().hex, jobs=dict(jobs)))
-        elif (sweep := read_sweep(folder)).jobs != jobs:
-            if not (continues or (is_part and jobs.items() <= sweep.jobs.items())):
+        sweep = read_sweep(folder)
+        planned = {name: identity for name, identity in sweep.jobs.items() if identity}
+        if planned != jobs:
+            if not (continues or (is_part and jobs.items() <= planned.items())):
                 raise InputError(
-                    f"{folder} holds another sweep: its settings, model, data, libraries or CPU "
-                    "differ. Use another output_dir, or delete that folder."
+                    f"{folder} holds another sweep: its settings, model, data, libraries, launcher "
+                    "or CPU differ. Use another output_dir, or delete that folder."
                 )
             _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, **jobs}))
         yield
+
+
+def add_job(folder: Path, name: str) -> None:
+    sweep = read_sweep(folder)
+    _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, name: ""}))
 
 
 def read_sweep(folder: Path) -> Sweep:
@@ -121,6 +135,10 @@ def read_results(sweep_folder: Path) -> list[Result]:
 def read_result(job_folder: Path) -> Result | None:
     path = job_folder / "result.json"
     return _read(path, Result) if path.exists() else None
+
+
+def is_timed(job_folder: Path) -> bool:
+    return bool((result := read_result(job_folder)) and "speedup" in result.metrics)
 
 
 def write_result(job_folder: Path, result: Result) -> None:

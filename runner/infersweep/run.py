@@ -1,16 +1,16 @@
-"""Runs manifests: plan, build, verify, score, measure, and a result.json for each job."""
+"""Runs jobs: build, verify, score, measure, and a result.json for each job."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from multiprocessing.pool import ThreadPool
 
 from infersweep import cache, prepare
 from infersweep.attempt import Attempt
-from infersweep.manifest import Manifest
 from infersweep.measure import in_batches, measure
-from infersweep.plan import Job, plan
+from infersweep.plan import Job
 from infersweep.progress import Progress
-from infersweep.result import claimed, read_result
+from infersweep.result import is_timed
 from infersweep.workers import Workers
 
 _MOST_AT_ONCE = 4
@@ -18,22 +18,15 @@ _MEMORY_FOR_A_BUILD = 8  # times the model's size
 
 
 def run(
-    manifests: Sequence[Manifest],
+    jobs: Sequence[Job],
     workers: Workers,
     progress: Progress,
-    searched_keys: Collection[str] = (),
-    continues: bool = False,
+    claim: AbstractContextManager[object],
     also_check: Callable[[], None] = lambda: None,
-    on_start: Callable[[], None] = lambda: None,
-) -> list[Job]:
-    """Bad input raises InputError before `on_start`. What goes wrong later costs one row.
-
-    With `searched_keys`, the manifests are one batch of a search over those keys, and
-    `continues` says that it is not the first.
-    """
-    jobs = plan(manifests, searched_keys)
+) -> None:
+    """Bad input raises InputError before `claim` is entered. Later trouble costs one row."""
     with (
-        cache.in_use(manifests[0].cache_dir),
+        cache.in_use(jobs[0].manifest.cache_dir),
         ThreadPool(_at_once(jobs)) as pool,
         ThreadPool(2) as aside,
     ):
@@ -42,21 +35,16 @@ def run(
         begun = pool.imap(lambda job: prepare.begin(job, workers, progress), jobs)
         attempts = {attempt.job.name: attempt for attempt in begun}
         also_checked.get()
-        with claimed(
-            manifests[0].output_dir,
-            {job.name: job.identity for job in jobs},
-            bool(searched_keys),
-            continues,
-        ):
-            on_start()
-            open_jobs = {job for job in jobs if not _is_finished(job)}
-            if len(open_jobs) < len(jobs) and not searched_keys:
-                progress.done(f"{len(jobs) - len(open_jobs)} jobs", "kept from an earlier run")
+        with claim:
+            timed = {job.name for job in jobs if is_timed(job.folder)}
+            open_jobs = {job for job in jobs if not {job.name, job.baseline} <= timed}
+            if len(open_jobs) < len(jobs):
+                progress.done(f"{len(jobs) - len(open_jobs)} jobs", "kept from before")
             needed = {name for job in open_jobs for name in (job.name, job.baseline)}
             todo = [attempt for name, attempt in attempts.items() if name in needed]
             for attempt in todo:
                 attempt.kept = attempt.job not in open_jobs
-                prepare.make_folder(attempt)
+                prepare.make_folder(attempt.job)
             _build_all(todo, pool, progress)
             for batch in in_batches(todo):
                 for attempt in batch:  # one by one: scoring takes every core
@@ -67,7 +55,6 @@ def run(
                 measure([a for a in batch if a.job.baseline in unfinished], progress)
                 for attempt in batch:
                     attempt.conclude(attempts[attempt.job.baseline])
-    return jobs
 
 
 def _build_all(attempts: Sequence[Attempt], pool: ThreadPool, progress: Progress) -> None:
@@ -100,9 +87,3 @@ def _at_once(jobs: Sequence[Job]) -> int:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     room = memory // (_MEMORY_FOR_A_BUILD * largest)
     return max(1, min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)), room))
-
-
-def _is_finished(job: Job) -> bool:
-    result = read_result(job.folder)
-    baseline = read_result(job.folder.with_name(job.baseline))
-    return all(known and "speedup" in known.metrics for known in (result, baseline))

@@ -39,7 +39,7 @@ HERE = Path(__file__).parent
 
 def load() -> Predictor:
     """Refuses a CPU on which the model would crash or be wrong."""
-    return Predictor("serving.session:{session}", HERE, HERE)
+    return Predictor("serving.session:Session", HERE, HERE)
 
 
 if __name__ == "__main__":
@@ -107,7 +107,9 @@ def export(folder: Path, destination: Path) -> Result:
                 r"from infersweep\.serving\.?", "from .", file.read_text(encoding="utf-8")
             )
             (draft / "serving" / name).write_text(code, encoding="utf-8")
-        (draft / "run.py").write_text(_RUN.format(session=session))
+        with (draft / "serving" / "session.py").open("a") as own:
+            own.write(f"\n\nSession = {session}\n")
+        (draft / "run.py").write_text(_RUN)
         (draft / "requirements.txt").write_text(_pins({name: versions[name] for name in libraries}))
         if other := result.environment.get("interpreter"):
             about = f"# For Python {other['python']}. Set {OTHER_PYTHON} to that interpreter.\n"

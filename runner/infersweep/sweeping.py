@@ -1,7 +1,8 @@
 """A whole sweep: compose, run, finish."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -70,25 +71,36 @@ class _Runner:
         # Here, so that a wrong key is refused before SciPy and the tasks are imported.
         from infersweep.finish import check_store
         from infersweep.judge import cost
-        from infersweep.result import read_result
+        from infersweep.plan import plan
+        from infersweep.result import claimed, read_result
         from infersweep.run import run
 
+        jobs = plan(batch.manifests, batch.searched_keys, elsewhere=bool(batch.elsewhere))
+        first = batch.manifests[0]
+
         def open_store() -> None:
-            if not self.started and (
-                problem := check_store(batch.manifests[0].mlflow, self.trackers)
-            ):
+            if not self.started and (problem := check_store(first.mlflow, self.trackers)):
                 self.progress.done("MLflow is out of reach, so results go to disk first", problem)
 
-        jobs = run(
-            batch.manifests,
-            self.workers,
-            self.progress,
-            batch.searched_keys,
-            continues=bool(self.started),
-            also_check=open_store,
-            on_start=lambda: self.started.extend(batch.manifests),
-        )
+        @contextmanager
+        def claim() -> Iterator[None]:
+            identities, is_part = (
+                {job.name: job.identity for job in jobs},
+                bool(batch.searched_keys),
+            )
+            with claimed(first.output_dir, identities, is_part, continues=bool(self.started)):
+                self.started.append(first)
+                yield
+
+        if batch.elsewhere:
+            from infersweep.cluster.dispatch import dispatch
+
+            open_store()
+            with claim():
+                dispatch(jobs, batch.elsewhere, self.progress)
+        else:
+            run(jobs, self.workers, self.progress, claim(), also_check=open_store)
         return [
-            min(cost(read_result(job.folder)) for job in jobs if number in job.requested_by)
+            min(cost(read_result(job.folder)) for job in jobs if number in job.order.requested_by)
             for number in range(len(batch.manifests) if batch.searched_keys else 0)
         ]

@@ -24,8 +24,10 @@ _ALWAYS = (
 
 def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
     measured = dict.fromkeys([*_ALWAYS, *sorted(name for r in results for name in r.metrics)])
+    has_hosts = any(result.host for result in results)
     return [
         result.settings()
+        | ({"host": result.host} if has_hosts else {})
         | {"status": result.status, "reason": result.reason}
         | (measured | result.metrics)
         | {"meets_goal": result.meets_goal, "recommended": result.recommended}
@@ -53,7 +55,9 @@ def title(result: Result) -> str:
     cohort = result.cohort
     data = f", {cohort.dataset}" if cohort.dataset else ""
     data += "" if cohort.scope == "model" else f", {cohort.scope}"
-    return f"{cohort.model} at {cohort.input_shape}{data}; {cohort.threads} threads of {cohort.cpu}"
+    data += "" if cohort.device == "cpu" else f", on {cohort.device}"
+    machine = f"; {cohort.threads} threads of {cohort.cpu}" if cohort.cpu else ""
+    return f"{cohort.model} at {cohort.input_shape}{data}{machine}"
 
 
 def columns(results: Sequence[Result]) -> dict[str, str]:
@@ -72,7 +76,11 @@ def columns(results: Sequence[Result]) -> dict[str, str]:
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    return sorted(results, key=lambda result: result.metrics.get("latency_p50_ms", float("inf")))
+    """By speedup, which holds across machines."""
+    return sorted(
+        results,
+        key=lambda r: (-r.metrics.get("speedup", 0), r.metrics.get("latency_p50_ms", math.inf)),
+    )
 
 
 def _table(results: Sequence[Result]) -> Table:

@@ -2,34 +2,44 @@
 
 import hashlib
 import os
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import mlflow
 import yaml
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
+from infersweep import shipping
 from infersweep.errors import InputError
 from infersweep.judge import Verdict
 from infersweep.machine import locked
 from infersweep.manifest import flatten
 from infersweep.result import Result, read_sweep
 
+_STORE_LOCK = Path("/tmp/infersweep-store-lock")
 _MAX_VALUE = 5000  # MLflow's limit is higher; the artifact holds the whole manifest
 _SWEEP, _JOB, _LOGGED = "infersweep.sweep", "infersweep.job", "infersweep.logged"
+_MODEL, _LOADER = "model_uri", "infersweep_pyfunc_1"  # numbered, as a process imports it once
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits for minutes
-    with locked(Path("/tmp/infersweep-store-lock")):  # MLflow's first set-up of a store races
+    with locked(_STORE_LOCK, across_machines=False):  # MLflow's first set-up of a store races
         _create_whole(uri)
         client = MlflowClient(uri)
         if not (experiment := client.get_experiment_by_name(name)):
             # Without this tag the UI opens on its view for LLM traces, not on the runs.
             kind = {"mlflow.experimentKind": "custom_model_development"}
-            return client, client.create_experiment(name, tags=kind)
+            try:
+                return client, client.create_experiment(name, tags=kind)
+            except MlflowException:  # a sweep on another machine may have been quicker
+                if not (experiment := client.get_experiment_by_name(name)):
+                    raise
     if experiment.lifecycle_stage != "active":
         raise InputError(
             f"The MLflow experiment {name} was deleted, and MLflow keeps its name. Restore it, or "
@@ -56,7 +66,9 @@ def check_experiment(uri: str, name: str) -> None:
     open_experiment(uri, name)
 
 
-def log_sweep(uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], status: str) -> None:
+def log_sweep(
+    uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], status: str, with_models: bool
+) -> None:
     client, experiment = open_experiment(uri, name)
     sweep = read_sweep(folder).id
     earlier: dict[str, Any] = {}
@@ -79,6 +91,8 @@ def log_sweep(uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], st
         for result in results:
             run = open_run(result.job, result.job, {"mlflow.parentRunId": parent})
             _log_job(client, run, result, folder / result.job)
+            if with_models and result.recommended and result.cohort.scope != "training_step":
+                _log_model(client, run, folder / result.job)
         # MLflow renders the description as Markdown; indented, users' text stays text.
         lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
         client.set_tag(parent, "mlflow.note.content", "\n".join(lines)[:_MAX_VALUE])
@@ -101,16 +115,18 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     manifest = {key: value for key, value in manifest.items() if key != "reference"}
     parameters = dict(flatten(manifest)) | result.settings()
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
+    tags |= {"host": result.host} if result.host else {}
     # The Compare page plots the first.
     ordered = sorted(result.metrics.items(), key=lambda metric: metric[0] != "latency_p50_ms")
     metrics = [Metric(name, value, now, 0) for name, value in ordered]
     for name, points in result.curves.items():
         metrics += [Metric(name, value, now, step) for step, value in points]
+    lasts = {metric.key: metric.value for metric in metrics}  # a second try must not repeat them
     status = "FINISHED" if result.status in ("ok", "unsupported") else "FAILED"
     try:
         client.log_batch(
             run_id,
-            metrics,
+            [metric for metric in metrics if run.data.metrics.get(metric.key) != lasts[metric.key]],
             [
                 Param(key, str(value)[:_MAX_VALUE])
                 for key, value in parameters.items()
@@ -125,3 +141,22 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     finally:
         client.set_terminated(run_id, status)
     client.set_tag(run_id, _LOGGED, content)
+
+
+def _log_model(client: Any, run: Any, folder: Path) -> None:
+    """Its export, which `mlflow.pyfunc.load_model("runs:/RUN_ID/model")` opens."""
+    if _MODEL in run.data.tags:
+        return
+    mlflow.set_tracking_uri(client.tracking_uri)
+    with TemporaryDirectory(dir=folder) as scratch:
+        shipping.export(folder, export := Path(scratch, "export"))
+        loader = shutil.copy(export / "serving/pyfunc.py", Path(scratch, f"{_LOADER}.py"))
+        with mlflow.start_run(run.info.run_id):
+            logged = mlflow.pyfunc.log_model(
+                name="model",
+                loader_module=_LOADER,
+                code_paths=[str(loader)],
+                data_path=str(export),
+                pip_requirements=str(export / "requirements.txt"),
+            )
+    client.set_tag(run.info.run_id, _MODEL, logged.model_uri)

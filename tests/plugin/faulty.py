@@ -8,6 +8,8 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
+
 from infersweep.backend import Backend
 from infersweep.manifest import Record
 from infersweep_onnx import onnx_model
@@ -37,6 +39,9 @@ def build(out, *, model, fault, shown_at):
     print("chatter from the library")
     if fault == "raise":
         raise RuntimeError("the converter gave up")
+    if fault == "node" and not (shown_at.parents[2] / "mended").exists():
+        server = psutil.Process().parents()[1]  # above the call's supervisor
+        server.parent().kill()
     if fault == "abort":
         os.abort()
     if fault == "memory":

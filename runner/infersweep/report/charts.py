@@ -3,26 +3,45 @@
 import csv
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from infersweep.judge import Verdict
+from infersweep.judge import Verdict, hosts_of
 from infersweep.result import Result
+from infersweep.table import ranked
 
 Figure = dict[str, Any]
 _GREEN, _BLUE, _ORANGE, _GREY = "#1a7f37", "#2f6fba", "#c4691a", "#8a919a"
 _MOST_ROWS, _MOST_LABELS = 20, 6
 
 
+@dataclass(frozen=True)
+class _Axis:
+    relative: bool
+    """Times from several machines are drawn as shares of each one's baseline."""
+
+    @property
+    def unit(self) -> str:
+        return "share of the baseline's time" if self.relative else "ms"
+
+    def place(self, result: Result, ms: Any) -> Any:
+        return ms / result.baseline_ms if self.relative else ms
+
+    def median(self, result: Result) -> Any:
+        return self.place(result, result.metrics["latency_p50_ms"])
+
+
 def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Figure]:
-    timed = sorted((r for r in verdict.results if r.status == "ok"), key=_ms)
+    timed = ranked([result for result in verdict.results if result.status == "ok"])
+    axis = _Axis(relative=len(hosts_of(timed)) > 1)
     if scored := [result for result in timed if "retention" in result.metrics]:
-        yield _trade_off(scored)
+        yield _trade_off(scored, axis)
     if timed:
-        yield _distributions(timed[:_MOST_ROWS], folders)
+        yield _distributions(timed[:_MOST_ROWS], folders, axis)
     if tuned := [result for result in timed if "tuning_latency_ms" in result.curves]:
         curves = {r.job: r.curves["tuning_latency_ms"] for r in tuned}
         yield _lines("Tuning", "trials", "estimated latency, ms", curves, line={"shape": "hv"})
@@ -30,33 +49,35 @@ def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Fig
         yield _lines("Loss over the checked steps", "step", "loss", losses)
     profiled = [r for r in timed if (folders[r.job] / "profiling" / "kinds.csv").exists()]
     if profiled:
-        yield _operators(profiled[:_MOST_LABELS], folders)
+        yield _operators(profiled[:_MOST_LABELS], folders, axis)
 
 
 def shape_charts(verdicts: Sequence[Verdict]) -> Iterator[Figure]:
     """One for each set of cohorts that differ only in shape."""
     families: dict[Any, dict[str, dict[str, float]]] = {}
-    for result in (r for verdict in verdicts for r in verdict.results if r.status == "ok"):
+    timed = [r for verdict in verdicts for r in verdict.results if r.status == "ok"]
+    axis = _Axis(relative=len(hosts_of(timed)) > 1)
+    for result in timed:
         series = families.setdefault(result.cohort.replace(input_shape=""), {})
         name = "-".join(part for part in result.job.split("-") if part != result.cohort.input_shape)
-        series.setdefault(name, {})[result.cohort.input_shape] = _ms(result)
+        series.setdefault(name, {})[result.cohort.input_shape] = axis.median(result)
     for cohort, series in families.items():
         if any(len(points) > 1 for points in series.values()):
             lines = {name: [(_text(x), y) for x, y in own.items()] for name, own in series.items()}
             title = f"Latency by shape: {cohort.model}, {cohort.threads} threads of {cohort.cpu}"
-            figure = _lines(title, "input shape", "median, ms", lines)
+            figure = _lines(title, "input shape", f"median, {axis.unit}", lines)
             figure["layout"]["xaxis"]["type"] = "category"
             yield figure
 
 
-def _trade_off(results: Sequence[Result]) -> Figure:
+def _trade_off(results: Sequence[Result], axis: _Axis) -> Figure:
     front: list[Result] = []
     for result in results:  # the fastest first
         if not front or result.metrics["retention"] > front[-1].metrics["retention"]:
             front.append(result)
 
     def place(group: Sequence[Result]) -> Figure:
-        return {"x": list(map(_ms, group)), "y": [r.metrics["retention"] for r in group]}
+        return {"x": list(map(axis.median, group)), "y": [r.metrics["retention"] for r in group]}
 
     is_crowded = len(results) > _MOST_ROWS
     labelled = [] if is_crowded else [*front[:_MOST_LABELS], results[-1]]
@@ -71,7 +92,14 @@ def _trade_off(results: Sequence[Result]) -> Figure:
     ):
         group = [result for result in results if _colour(result) == colour]
         faint = colour + ("40" if is_crowded and colour != _GREEN else "a0")
-        across = [(min(r.round_medians_ms), _ms(r), max(r.round_medians_ms)) for r in group]
+        across = [
+            (
+                axis.place(r, min(r.round_medians_ms)),
+                axis.median(r),
+                axis.place(r, max(r.round_medians_ms)),
+            )
+            for r in group
+        ]
         up = [[r.metrics[f"retention{end}"] for end in ("_low", "", "_high")] for r in group]
         labels = [_text(r.job) if r.recommended or r in labelled else "" for r in group]
         traces.append(
@@ -79,18 +107,18 @@ def _trade_off(results: Sequence[Result]) -> Figure:
             | {"name": name, "mode": "markers+text", "marker": {"color": colour, "size": 9}}
             | {"text": labels, "textposition": "top right", "cliponaxis": False}
             | {"hovertext": [_text(result.job) for result in group]}
-            | {"hovertemplate": "%{hovertext}<br>%{x:.3~r} ms, %{y:.2%}<extra></extra>"}
+            | {"hovertemplate": "%{hovertext}<br>%{x:.3~r}, %{y:.2%}<extra></extra>"}
             | {"error_x": _bars(across, faint), "error_y": _bars(up, faint)}
         )
     goal = results[0].goal
     rule = {"type": "line", "line": {"dash": "dot", "color": _GREEN, "width": 1}}
     rule |= {"label": {"text": "goal", "textposition": "end"}}
-    kept, limit = goal.min_retention, goal.max_latency_ms
+    kept, limit = goal.min_retention, None if axis.relative else goal.max_latency_ms
     shapes = [rule | {"xref": "paper", "x0": 0, "x1": 1, "y0": kept, "y1": kept}]
     shapes += [rule | {"yref": "paper", "y0": 0, "y1": 1, "x0": limit, "x1": limit}] * bool(limit)
     figure = _figure(
         "Latency against retention",
-        "median ms (bars: the rounds)",
+        f"median, {axis.unit} (bars: the rounds)",
         "retention (95% interval)",
         traces,
     )
@@ -105,29 +133,31 @@ def _bars(spans: Sequence[Sequence[float]], colour: str) -> Figure:
     return {"array": above, "arrayminus": below, "color": colour, "thickness": 1, "width": 2}
 
 
-def _distributions(results: Sequence[Result], folders: Mapping[str, Path]) -> Figure:
+def _distributions(results: Sequence[Result], folders: Mapping[str, Path], axis: _Axis) -> Figure:
     traces = []
     for result in reversed(results):
         file = folders[result.job] / "benchmark" / "samples.json"
         if file.exists():
             ms = np.concatenate(json.loads(file.read_bytes())["rounds_s"]) * 1e3
-            parts = np.percentile(ms, [1, 25, 50, 75, 99])[:, None].tolist()
+            parts = np.percentile(axis.place(result, ms), [1, 25, 50, 75, 99])[:, None].tolist()
             box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), parts, strict=True))
             style = {"type": "box", "orientation": "h", "marker": {"color": _colour(result)}}
             traces.append(
                 box | style | {"y": [_text(result.job)], "hoverinfo": "x", "showlegend": False}
             )
     title = "Latency of single calls" + (", the fastest jobs" if len(results) == _MOST_ROWS else "")
-    return _by_job(_figure(title, "ms (p1, quartiles, p99)", "", traces), len(traces))
+    return _by_job(_figure(title, f"{axis.unit} (p1, quartiles, p99)", "", traces), len(traces))
 
 
-def _operators(results: Sequence[Result], folders: Mapping[str, Path]) -> Figure:
+def _operators(results: Sequence[Result], folders: Mapping[str, Path], axis: _Axis) -> Figure:
     times: dict[str, dict[str, float]] = {}
     for result in reversed(results):
         with (folders[result.job] / "profiling" / "kinds.csv").open(encoding="utf-8") as file:
             for place, row in enumerate(csv.DictReader(file)):
                 own = times.setdefault(_text(row["kind"]) if place < 4 else "others", {})
-                own[_text(result.job)] = own.get(_text(result.job), 0) + float(row["ms"])
+                own[_text(result.job)] = own.get(_text(result.job), 0) + axis.place(
+                    result, float(row["ms"])
+                )
     traces = [
         {"type": "bar", "orientation": "h", "name": kind, "y": [*own], "x": [*own.values()]}
         | {"text": kind, "textposition": "inside", "textangle": 0, "showlegend": False}
@@ -136,7 +166,7 @@ def _operators(results: Sequence[Result], folders: Mapping[str, Path]) -> Figure
         )
     ]
     figure = _by_job(
-        _figure("The top operators", "ms, under the profiler", "", traces), len(results)
+        _figure("The top operators", f"{axis.unit}, under the profiler", "", traces), len(results)
     )
     figure["layout"]["barmode"] = "stack"
     return figure
@@ -166,10 +196,6 @@ def _figure(title: str, x: str, y: str, traces: Sequence[Figure]) -> Figure:
         for n, text in zip("xy", (x, y), strict=True)
     }
     return {"title": title, "data": traces, "layout": {"height": 380, **axes}}
-
-
-def _ms(result: Result) -> float:
-    return result.metrics["latency_p50_ms"]
 
 
 def _colour(result: Result) -> str:

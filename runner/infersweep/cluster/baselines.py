@@ -1,0 +1,33 @@
+"""Every job was timed beside its own baseline. The sweep lists one for each kind of machine."""
+
+import shutil
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from infersweep.cluster.node import OWN_BASELINE
+from infersweep.result import add_job, is_timed, read_result, write_result
+
+
+def collect_baseline(job: Path) -> None:
+    """Makes the job's baseline its cohort's, if that has none yet. Safe to repeat after a kill."""
+    own, result = job / OWN_BASELINE, read_result(job)
+    if not (result and (baseline := read_result(own))):
+        return
+    usual = baseline.job.partition("@")[0]
+    for number in count(1):
+        home = job.with_name(usual if number == 1 else f"{usual}@{number}")
+        listed = read_result(home)
+        if not (listed and is_timed(home)) or listed.cohort == baseline.cohort:
+            break
+    if number > 1:
+        add_job(job.parent, home.name)
+    write_result(job, result.replace(baseline=home.name))
+    with suppress(FileNotFoundError):
+        shutil.copy(own / "benchmark/samples.json", job / "benchmark/baseline_samples.json")
+    if is_timed(home):
+        shutil.rmtree(own)
+    else:
+        write_result(own, baseline.replace(job=home.name, baseline=home.name))
+        shutil.rmtree(home, ignore_errors=True)
+        own.rename(home)

@@ -1,0 +1,139 @@
+"""Says which jobs manifests ask for: one a gear and contender, no repeats, and their baselines."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from infersweep.backend import find_backend, installed_backends
+from infersweep.contenders import contenders, shorter_lengths
+from infersweep.digests import digest
+from infersweep.errors import InputError
+from infersweep.inputs import Inputs
+from infersweep.manifest import (
+    MAX_JOBS,
+    PLACES,
+    BackendChoice,
+    Data,
+    Manifest,
+    Quantization,
+    Tuning,
+    validate,
+)
+from infersweep.naming import job_names
+from infersweep.serving.tensors import Shapes, format_shapes
+from infersweep.shapes import OPEN, parse_shapes, unmarked_dims
+from infersweep.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, as far as no machine has a say in it."""
+
+    name: str
+    manifest: Manifest
+    shapes: Shapes
+    gears: tuple[Shapes, ...]
+    baseline: str
+    """The name of its cohort's baseline job."""
+    requested_by: set[int]
+    """The numbers of the manifests that asked for it. None did, for an added baseline."""
+
+
+def orders(
+    manifests: Sequence[Manifest], inputs: Inputs, searched_keys: Collection[str]
+) -> list[Order]:
+    """Each baseline comes before the jobs that it serves."""
+    for place in PLACES:
+        if any(getattr(manifest, place) != getattr(manifests[0], place) for manifest in manifests):
+            raise InputError(f"A sweep has one {place}; it cannot sweep over several.")
+    unique: dict[str, tuple[Manifest, Shapes, tuple[Shapes, ...]]] = {}
+    baseline_of: dict[str, str] = {}
+    requested_by: dict[str, set[int]] = defaultdict(set)
+    for number, manifest in enumerate(map(_completed, manifests)):
+        for variant, shapes, gears in _variants(manifest, inputs.task(manifest)):
+            members = [_settled(member) for member in _with_peers(variant)]
+            keys = list(map(settings_digest, members))
+            for key, member in zip(keys, members, strict=True):
+                unique[key] = member, shapes, gears if member.dynamic_dims else (shapes,)
+            baseline_of |= dict.fromkeys(keys, keys[0])
+            requested_by[keys[-1]].add(number)
+            if len(requested_by) > MAX_JOBS:
+                raise InputError(
+                    f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit."
+                )
+    named = job_names([manifest for manifest, _, _ in unique.values()], searched_keys)
+    names = dict(zip(unique, named, strict=True))
+    return [
+        Order(names[key], *own, names[baseline_of[key]], requested_by[key])
+        for key, own in unique.items()
+    ]
+
+
+def settings_digest(manifest: Manifest) -> str:
+    return digest(manifest.model_dump(mode="json", exclude=PLACES))
+
+
+def _completed(manifest: Manifest) -> Manifest:
+    """One backend's file may give the shapes for all the backends of a sweep."""
+    for backend in installed_backends().values():
+        if manifest.backend.options.keys() & backend.options.model_fields.keys():
+            manifest = backend.complete(manifest)
+    return manifest
+
+
+def _variants(
+    manifest: Manifest, task: Task
+) -> Iterator[tuple[Manifest, Shapes, tuple[Shapes, ...]]]:
+    """One for each gear and contender, with its own shapes and all the gears."""
+    requested = parse_shapes(manifest.input_shape)
+    if is_pipeline := manifest.measure.scope == "pipeline":
+        task.require_pipeline()
+    timed = gears = task.gears(requested, manifest.dynamic_dims)
+    if manifest.dynamic_dims and any(OPEN in shape for shape in requested.values()):
+        manifest = manifest.replace(dynamic_dims=unmarked_dims(task.inputs, gears))
+    if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
+        manifest = manifest.replace(dynamic_dims=shorter_lengths(task, timed[0]))
+        gears = task.gears(requested, manifest.dynamic_dims)
+    baseline = manifest.baseline or _usual_baseline(manifest, task)
+    for shapes in timed:
+        own = manifest.replace(input_shape=format_shapes(shapes), baseline=baseline)
+        for variant in contenders(own, task) if own.contenders else [own]:
+            yield variant, shapes, tuple(gears)
+
+
+def _usual_baseline(manifest: Manifest, task: Task) -> str:
+    """The source's own backend, or on a device that it lacks, the first that has it."""
+    reference = manifest.reference[task.source.kind]
+    names = reference, *installed_backends()
+    return next(
+        (n for n in names if manifest.device in find_backend(n).offers("device")), reference
+    )
+
+
+def _with_peers(manifest: Manifest) -> list[Manifest]:
+    """Its baseline first, and itself last."""
+    choice, baseline = manifest.backend, manifest.plain(manifest.baseline or "")
+    backend = find_backend(choice.name)
+    if backend.environment and manifest.baseline == choice.name:  # our interpreter cannot run it
+        baseline = baseline.replace(backend=baseline.backend.replace(python=choice.python))
+    offers = {*backend.offers("optimization"), *backend.offers("quantization")}
+    is_search = (manifest.quantization.name, manifest.optimization) == ("auto", "none")
+    if is_search and {"auto", "exact"} <= offers:  # int8 must not get the credit for the rewrites
+        manifest = manifest.replace(optimization="exact")
+        return [baseline, manifest.replace(quantization=Quantization()), manifest]
+    return [baseline, manifest]
+
+
+def _settled(manifest: Manifest) -> Manifest:
+    """Drops what has no effect, so that equal jobs compare equal."""
+    choice, quantization = manifest.backend, manifest.quantization
+    backend, options = find_backend(choice.name), choice.options
+    own = {key: value for key, value in options.items() if key in backend.options.model_fields}
+    validate(backend.options, own, prefix="backend.")
+    return manifest.replace(
+        backend=BackendChoice(name=choice.name, python=choice.python, **options),
+        quantization=quantization if quantization.name != "none" else Quantization(),
+        calibration=manifest.calibration if quantization.calibrated else Data(),
+        tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
+        dynamic_dims=manifest.dynamic_dims if backend.fixes_shapes else None,
+    )
