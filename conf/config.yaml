@@ -3,8 +3,8 @@ defaults:
   - _self_
   - model: null             # a preset; without one, give model.source
   - backend: onnxruntime    # any installed plugin; its options are keys under `backend`
-  - optimization: none
-  - quantization: none
+  - optimization: none      # offline graph rewrites
+  - quantization: none      # a recipe, which the keys under `quantization` override
   - experiment: null        # a name from experiments/, or the path of your own manifest
   - override hydra/launcher: infersweep
   - override hydra/hydra_logging: none
@@ -50,7 +50,7 @@ tuning:                     # for backends that search, such as tvm; the others 
   timeout: 10               # seconds to build and measure a candidate
   flush_cache: false        # empty the CPU's caches before each measurement; use with number: 1
   records: null             # a tuning.jsonl to apply, and to go on from; it is never changed
-  seed: 0
+  seed: 0                   # of the search
 
 precision: null             # fp32 (the default), fp16 or bf16; inputs and outputs stay fp32
 device: cpu                 # cpu, cuda or ascend
@@ -69,21 +69,21 @@ dataset:
 
 calibration:                # examples for static_int8 and auto; their labels are never read
   path: null                # those that are also scored are left out
-  limit: 500
+  limit: 500                # examples
   seed: 0                   # null takes the first rows
-  subset: null
+  subset: null              # of a Hub data set
   split: null               # of a Hub data set; default: train
   input_columns: null       # default: as for the dataset
 
 baseline: null              # the backend whose plain run is 1.0x and 100%; default: the reference
 reference:                  # the backend whose outputs define "right", by kind of source
-  checkpoint: pytorch
-  onnx: onnxruntime
+  checkpoint: pytorch       # for a Hub id or a checkpoint folder
+  onnx: onnxruntime         # for an .onnx file
 
 goal:
   min_retention: 0.99       # of the baseline's main metric
   max_latency_ms: null      # of the median
-  max_size_mb: null
+  max_size_mb: null         # of the files that the runtime loads
 
 measure:
   seconds: 3                # timed seconds a job; longer if that gives under 30 calls
@@ -101,7 +101,7 @@ cache_dir: null             # default: $XDG_CACHE_HOME/infersweep, else ~/.cache
 
 mlflow:
   tracking_uri: null        # default: $MLFLOW_TRACKING_URI, else mlflow.db in the working folder
-  experiment: infersweep
+  experiment: infersweep    # made if it is new
   log_model: false          # log each recommended job as a model that mlflow.pyfunc loads
 
 hydra:

@@ -17,7 +17,7 @@ class MindSporeLite(Backend):
     libraries = ("mindspore-lite",)
     environment = "mindspore"
     fixes_shapes = True
-    options = ascend.Options
+    options = ascend.AscendOptions
     supports: ClassVar = {"device": ["cpu", "ascend"], "precision": ["fp32", "fp16"]}
 
     def complete(self, manifest: Manifest) -> Manifest:

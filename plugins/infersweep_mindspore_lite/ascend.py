@@ -8,8 +8,9 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+from infersweep.backend import Options
 from infersweep.errors import InputError
-from infersweep.manifest import MAX_GEARS, Manifest, Record, UserPath, validate
+from infersweep.manifest import MAX_GEARS, Manifest, UserPath, validate
 from infersweep.serving.tensors import Shape, Shapes, format_shape
 from infersweep.shapes import OPEN, UNNAMED, parse_shapes
 
@@ -28,17 +29,17 @@ _IMAGES: dict[tuple[bool, ...], str] = {
 Sections = dict[str, dict[str, str]]
 
 
-class Options(Record):
+class AscendOptions(Options):
     aoe: bool | None = None
-    """Tune subgraphs and operators with Ascend's AOE."""
+    """tune subgraphs and operators with Ascend's AOE"""
     config_path: UserPath | None = None
-    """A config.ini. It is read into the manifest, and a job no longer needs it."""
+    """a config.ini to read into the manifest"""
     config: Sections | None = None
-    """Lines for config.ini that no manifest key stands for, by section."""
+    """more lines for config.ini, by section"""
 
 
 def write_config(manifest: Manifest, gears: Sequence[Shapes]) -> str:
-    options = Options(**manifest.backend.options)
+    options = AscendOptions(**manifest.backend.options)
     inputs = _marked(gears)
     lines = {"input_format": _layout(inputs)} if _layout(inputs) else {}
     lines["input_shape"] = ";".join(f"{name}:{_listed(shape)}" for name, shape in inputs.items())
@@ -61,7 +62,7 @@ def with_config(manifest: Manifest) -> Manifest:
     """With what `backend.config_path` says. The two must agree where both speak."""
     given = manifest.backend.options
     options = validate(
-        Options, {k: given[k] for k in given if k in Options.model_fields}, "backend."
+        AscendOptions, {k: given[k] for k in given if k in AscendOptions.model_fields}, "backend."
     )
     changes: dict[str, Any] = {}
     if path := options.config_path:
@@ -75,7 +76,9 @@ def with_config(manifest: Manifest) -> Manifest:
     return manifest.replace(backend=manifest.backend.replace(**own), **changes)
 
 
-def _read(path: Path, manifest: Manifest, options: Options) -> tuple[dict[str, Any], Options]:
+def _read(
+    path: Path, manifest: Manifest, options: AscendOptions
+) -> tuple[dict[str, Any], AscendOptions]:
     sections = _sections(path)
     lines, changes = sections[SECTION], dict[str, Any]()
 
@@ -123,7 +126,7 @@ def _read(path: Path, manifest: Manifest, options: Options) -> tuple[dict[str, A
     }
     sections[SECTION] = {key: lines[key] for key in lines if said(key) and not absorbed.get(key)}
     rest = {name: own for name, own in sections.items() if own}
-    return changes, Options(aoe=options.aoe or is_full_aoe, config=rest or None)
+    return changes, AscendOptions(aoe=options.aoe or is_full_aoe, config=rest or None)
 
 
 def _sections(path: Path) -> Sections:

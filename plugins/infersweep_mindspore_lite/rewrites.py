@@ -55,6 +55,16 @@ def _restated(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.Nod
             )
             yield step("HardSigmoid", *moved.output, alpha=1 / 6)
             return
+    if node.op_type in ("Conv", "ConvTranspose"):  # it does not know ONNX's defaults
+        weights = next((t.dims[2:] for t in graph.initializer if t.name == node.input[1]), ())
+        kernel = list(attributes["kernel_shape"].ints if "kernel_shape" in attributes else weights)
+        usual = {
+            "kernel_shape": kernel,
+            "strides": [1] * len(kernel),
+            "dilations": [1] * len(kernel),
+        }
+        for name in usual.keys() - attributes.keys() if kernel else ():
+            node.attribute.append(helper.make_attribute(name, usual[name]))
     dilations = attributes.get("dilations")
     if node.op_type.endswith("Pool") and dilations and set(dilations.ints) == {1}:
         node.attribute.remove(dilations)

@@ -4,19 +4,18 @@ import os
 import shutil
 from typing import ClassVar
 
-from infersweep.backend import Backend, Request
+from infersweep.backend import Backend, Options, Request
 from infersweep.cache import SEARCHES
 from infersweep.digests import digest
 from infersweep.errors import UnsupportedError
-from infersweep.manifest import Record
 from infersweep.steps import Step
 from infersweep_onnx import static_model
 from infersweep_tvm.tuning.records import RECORDS, Machine, read_trials
 
 
-class TvmOptions(Record):
+class TvmOptions(Options):
     mcpu: str | None = None
-    """The CPU to compile for, by LLVM's name. Default: this one."""
+    """the CPU to compile for, by LLVM's name; default: this one"""
 
 
 class Tvm(Backend):

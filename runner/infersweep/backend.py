@@ -8,6 +8,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from pydantic import ConfigDict
+
 from infersweep.digests import library_version
 from infersweep.errors import InputError, UnsupportedError, suggest
 from infersweep.gpu import this_gpu
@@ -47,6 +49,12 @@ class Request:
         return find_backend(self.manifest.backend.name)
 
 
+class Options(Record):
+    """A backend's own keys under `backend`. Each defaults to None; --help shows its docstring."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
 class OperatorTime(NamedTuple):
     name: str
     kind: str
@@ -74,8 +82,7 @@ class Backend(ABC):
     """If `libraries` cannot live beside ours: the name of the environment that has them."""
     supports: ClassVar[Mapping[str, Sequence[str]]] = {}
     """The values that it honours of each setting in PLAIN, where those are not all."""
-    options: ClassVar[type[Record]] = Record
-    """The schema of its own keys under `backend`."""
+    options: ClassVar[type[Record]] = Options
     fixes_shapes: ClassVar[bool] = False
     """Whether its artifact serves only the request's gears, and no other shape."""
     tunes: ClassVar[bool] = False
@@ -223,6 +230,15 @@ def installed_backends() -> dict[str, Backend]:
                 f"pip install --force-reinstall {package}"
             )
     return backends
+
+
+def backend_options() -> dict[str, str]:
+    """What each key of an installed backend means."""
+    return {
+        key: f"{name}: {field.description or ''}"
+        for name, backend in installed_backends().items()
+        for key, field in backend.options.model_fields.items()
+    }
 
 
 def find_backend(name: str) -> Backend:

@@ -77,12 +77,15 @@ def _sweep(overrides: Sequence[str]) -> int:
 
 
 def _help() -> str:
+    from infersweep.backend import backend_options
     from infersweep.compose import CONF, GROUPS, choices
 
     commands = "\n".join(f"  {name:8} {command.__doc__}" for name, command in COMMANDS.items())
     groups = "\n".join(f"  {group}: {', '.join(choices(group))}" for group in GROUPS)
     sections = (CONF / "config.yaml").read_text(encoding="utf-8").split("\n\n")
     keys = "\n\n".join(sections[1:-1])  # between the groups and Hydra's own settings
+    own = "".join(f"  {key + ': null':25} # {text}\n" for key, text in backend_options().items())
+    keys = keys.replace("backend:\n", f"backend:\n{own}")
     return (
         f"{USAGE}\nCommands, each with its own --help:\n{commands}\n\nGroups:\n{groups}\n\n"
         f"Keys, with their defaults:\n\n{keys}"

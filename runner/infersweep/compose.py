@@ -20,7 +20,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from infersweep.backend import installed_backends
+from infersweep.backend import backend_options, installed_backends
 from infersweep.errors import InputError, suggest, without_secrets
 from infersweep.manifest import MAX_JOBS, Manifest, unknown_key, validate
 from infersweep.overrides import checked
@@ -121,10 +121,9 @@ def _manifest(config: DictConfig, default_output: Path) -> Manifest:
 
 def _register_groups() -> None:
     OmegaConf.register_new_resolver("shipped", lambda name: str(EXPERIMENTS / name), replace=True)
-    backends = installed_backends()
     # Every backend takes every option, so that one sweep can mix backends.
-    options = {key: None for backend in backends.values() for key in backend.options.model_fields}
-    for name in backends:
+    options = dict.fromkeys(backend_options())
+    for name in installed_backends():
         ConfigStore.instance().store(name, {"name": name, **options}, group="backend")
     for path in EXPERIMENTS.glob("*.yaml"):
         _register_experiment(path, path.stem)

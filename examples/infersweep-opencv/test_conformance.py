@@ -1,0 +1,5 @@
+from infersweep_conformance import Conformance
+
+
+class TestOpenCv(Conformance):
+    backend = "opencv"
