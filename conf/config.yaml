@@ -53,7 +53,7 @@ tuning:                     # for backends that search, such as tvm; the others 
   seed: 0                   # of the search
 
 precision: null             # fp32 (the default), fp16 or bf16; inputs and outputs stay fp32
-device: cpu                 # cpu, cuda or ascend
+device: cpu                 # cpu, cuda, or a backend's own, such as ascend
 input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's
 dynamic_dims: null          # the gears that one artifact serves: [1,2,3] or [[1,64],[1,128]]
 

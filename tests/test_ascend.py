@@ -98,7 +98,7 @@ def test_any_gears_read_back_and_a_jobs_manifest_gives_them_again(jobs, seed):
     "config",
     [
         BATCHES.replace("\n", "\r\n").encode("utf-8-sig"),
-        BATCHES.partition("\n")[2],
+        BATCHES.partition("\n")[2].replace("input_shape", "Input_Shape"),
         '# ours\n[ascend_context]\n  input_shape = "data:[-1, 3, 8, 8]"\n   dynamic_dims=[1~3] #',
         BATCHES + "input_format=NCHW\nprecision_mode=enforce_origin\naoe_mode=\n",
     ],

@@ -9,8 +9,12 @@ from pathlib import Path
 import pandas
 import pytest
 
+from infersweep import InputError
 from infersweep.cluster.baselines import collect_baseline
+from infersweep.cluster.node import Ticket
+from infersweep.compose import compose
 from infersweep.finish import finish
+from infersweep.plan import plan
 from infersweep.result import read_result, write_result
 from test_command import COMMAND, infersweep, logged
 
@@ -80,6 +84,8 @@ def test_a_launcher_gets_no_secret_and_a_nodes_refusal_is_a_row(tmp_path, models
         tmp_path,
         *(*common, "experiment=own.yaml", f"model.source={models}/dense.onnx", "input_shape=1x32"),
         *("hydra/launcher=submitit_local", "measure.threads=1,4096", "output_dir=o ut"),
+        *("hydra.launcher.timeout_min='${measure.rounds}'", "hydra.job.env_copy=[TOKEN]"),
+        TOKEN="it's s3cret",
     )
     assert done.returncode == 1, done.stderr
     table = pandas.read_csv(tmp_path / "o ut/results.csv")
@@ -87,6 +93,23 @@ def test_a_launcher_gets_no_secret_and_a_nodes_refusal_is_a_row(tmp_path, models
     assert "measure.threads=4096" in table.reason[1]
     files = [path for path in (tmp_path / "o ut").rglob("*") if path.is_file()]
     assert not any(b"s3cret" in path.read_bytes() for path in files)
+
+
+def test_a_node_that_sees_another_disk_says_so(models, tmp_path):
+    (job,) = plan(
+        compose([f"model.source={models}/dense.onnx", "input_shape=1x32"], tmp_path), (), True
+    )
+    ticket = Ticket(
+        job.order, job.order, "another model", tmp_path / "elsewhere", tmp_path / "sign"
+    )
+    with pytest.raises(InputError, match="Choose a shared output_dir"):
+        ticket(None)
+    (tmp_path / "sweep.json").touch()
+    ticket(None)  # its sweep has stopped
+    assert not job.folder.exists()
+    ticket.sign.touch()
+    with pytest.raises(InputError, match="not what the sweep planned with"):
+        ticket(None)
 
 
 def test_machines_of_one_kind_rank_by_speedup_and_another_kind_is_a_cohort(sweep, models, tmp_path):

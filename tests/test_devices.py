@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pandas
 import pytest
 
+from infersweep import InputError
 from infersweep.gpu import this_gpu
 from infersweep.serving.tensors import RefusedError
-from infersweep_onnxruntime.session import OnnxRuntimeSession
+from infersweep_onnxruntime.session import OnnxRuntimeSession, require_provider
 from test_command import infersweep
 
 # A driver that shows a GPU, beside runtimes that cannot use one.
@@ -54,6 +56,23 @@ def test_the_provider_is_read_back(models, tmp_path):
     os.link(models / "dense.onnx", tmp_path / "model.onnx")
     with pytest.raises(RefusedError, match="would run on its CPUExecutionProvider"):
         OnnxRuntimeSession(tmp_path, 1, device="cuda")
+
+
+def test_a_device_that_no_backend_has_is_refused(sweep, models):
+    with pytest.raises(
+        InputError, match="No backend has device=gpu; choose from: ascend, cpu, cuda"
+    ):
+        sweep(f"model.source={models}/classifier", "device=gpu")
+
+
+def test_a_provider_that_was_given_none_of_the_work_is_refused(models):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = onnxruntime.InferenceSession(models / "dense.onnx", options, ["CPUExecutionProvider"])
+    require_provider(session, "CPUExecutionProvider")
+    session.get_providers = lambda: ["CUDAExecutionProvider"]
+    with pytest.raises(RefusedError, match="would run MatMul, Relu on the CPU"):
+        require_provider(session, "CUDAExecutionProvider")
 
 
 def test_a_staged_call_runs_the_model_on_what_was_staged(sweep, models, tmp_path):

@@ -82,7 +82,6 @@ def test_a_misspelt_key_in_a_users_manifest_is_refused(tmp_path):
         ("measure.seconds=-1", "measure.seconds cannot be -1"),
         ("goal.min_retention=99", "less than or equal to 1"),
         ("measure.iterations=2", "at least measure.rounds"),
-        ("device=tpu", "device cannot be 'tpu'"),
         ("demo", "not key=value"),
         ("input_shape=data:1,3,224,224", "Write input_shape=data:1x3x224x224"),
         ("dynamic_dims=[1],[2],[3]", r"Write 'dynamic_dims=\[1,2,3\]'"),

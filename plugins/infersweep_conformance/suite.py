@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 
 from infersweep import shipping
-from infersweep.backend import PLAIN, find_backend, plan_build
+from infersweep.backend import PLAIN, find_backend
 from infersweep.compose import choices, compose
 from infersweep.plan import Job, plan
 from infersweep.progress import Progress
+from infersweep.refusals import plan_build
 from infersweep.result import Result, claimed, read_result
 from infersweep.run import run
+from infersweep.steps import package_of
 from infersweep.workers import Workers
 from infersweep_conformance.models import checkpoint_source, onnx_source
 
@@ -112,6 +114,11 @@ class Conformance:
                 own = plan_build(bench.plan(f"{key}={value}")[-1].request)
                 assert own.digest != plain, f"{key}={value} builds the plain model"
 
+    def test_it_runs_on_each_device_or_records_no_latency(self, bench: Bench) -> None:
+        for result in bench.sweep(f"device={','.join(bench.backend.offers('device'))}").values():
+            assert result.status in ("ok", "unsupported"), result.reason
+            assert ("latency_p50_ms" in result.metrics) == (result.status == "ok")
+
     def test_a_profile_names_operators_or_is_refused(self, bench: Bench) -> None:
         ((folder, result),) = bench.sweep("profile=true").items()
         assert result.status == ("ok" if bench.backend.profiler else "unsupported"), result.reason
@@ -124,7 +131,7 @@ class Conformance:
         (folder,) = bench.sweep()
         shipping.export(folder, export := bench.folder / "export")
         np.savez(export / "inputs.npz", allow_pickle=False, **bench.sample)
-        package = bench.backend.session.partition(":")[0].partition(".")[0]
+        package = package_of(bench.backend.session)
         command = [sys.executable, "-c", _SHIPPED, package]
         done = subprocess.run(command, cwd=export, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

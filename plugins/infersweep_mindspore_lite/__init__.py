@@ -8,6 +8,7 @@ from infersweep.errors import UnsupportedError
 from infersweep.manifest import Manifest
 from infersweep.steps import Step
 from infersweep_mindspore_lite import ascend
+from infersweep_mindspore_lite.reading import with_config
 from infersweep_onnx import LIBRARIES, onnx_model
 
 
@@ -21,7 +22,7 @@ class MindSporeLite(Backend):
     supports: ClassVar = {"device": ["cpu", "ascend"], "precision": ["fp32", "fp16"]}
 
     def complete(self, manifest: Manifest) -> Manifest:
-        return ascend.with_config(manifest)
+        return with_config(manifest)
 
     def settings_files(self, request: Request) -> Mapping[str, str]:
         manifest = request.manifest

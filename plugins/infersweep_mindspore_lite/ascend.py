@@ -1,27 +1,17 @@
-"""The converter's config.ini: written from a manifest, and read into one."""
+"""Writes the converter's config.ini from a manifest."""
 
 import configparser
 import io
-import re
 from collections.abc import Sequence
-from itertools import islice, product
-from pathlib import Path
-from typing import Any
 
 from infersweep.backend import Options
-from infersweep.errors import InputError
-from infersweep.manifest import MAX_GEARS, Manifest, UserPath, validate
-from infersweep.serving.tensors import Shape, Shapes, format_shape
-from infersweep.shapes import OPEN, UNNAMED, parse_shapes
+from infersweep.manifest import Manifest, UserPath
+from infersweep.serving.tensors import Shape, Shapes
+from infersweep.shapes import OPEN
 
 FILE, SECTION = "config.ini", "ascend_context"
-_AOE = "subgraph tuning, operator tuning"
-_MODES = {"fp32": "enforce_fp32", "fp16": "enforce_fp16"}
-_PRECISIONS = {mode: precision for precision, mode in _MODES.items()} | {
-    "preferred_fp32": "fp32",
-    "enforce_origin": "fp32",
-    "preferred_optimal": "fp16",
-}
+AOE = "subgraph tuning, operator tuning"
+MODES = {"fp32": "enforce_fp32", "fp16": "enforce_fp16"}
 _IMAGES: dict[tuple[bool, ...], str] = {
     (False, False, True, True): "NCHW",
     (False, True, True, False): "NHWC",
@@ -41,164 +31,29 @@ class AscendOptions(Options):
 def write_config(manifest: Manifest, gears: Sequence[Shapes]) -> str:
     options = AscendOptions(**manifest.backend.options)
     inputs = _marked(gears)
-    lines = {"input_format": _layout(inputs)} if _layout(inputs) else {}
+    lines = {"input_format": layout(inputs)} if layout(inputs) else {}
     lines["input_shape"] = ";".join(f"{name}:{_listed(shape)}" for name, shape in inputs.items())
     if len(gears) > 1:
         lines["dynamic_dims"] = ";".join(
-            ",".join(_listed(_open_sizes(shape, gear[name])) for gear in gears)
+            ",".join(_listed(open_sizes(shape, gear[name])) for gear in gears)
             for name, shape in inputs.items()
             if OPEN in shape
         )
-    lines["precision_mode"] = _MODES[manifest.precision]
-    lines |= {"aoe_mode": f'"{_AOE}"'} if options.aoe else {}
-    parser, text = _parser(), io.StringIO()
+    lines["precision_mode"] = MODES[manifest.precision]
+    lines |= {"aoe_mode": f'"{AOE}"'} if options.aoe else {}
+    parser, text = ini_parser(), io.StringIO()
     parser.read_dict({SECTION: lines})
     parser.read_dict(options.config or {})
     parser.write(text, space_around_delimiters=False)
     return text.getvalue().strip() + "\n"
 
 
-def with_config(manifest: Manifest) -> Manifest:
-    """With what `backend.config_path` says. The two must agree where both speak."""
-    given = manifest.backend.options
-    options = validate(
-        AscendOptions, {k: given[k] for k in given if k in AscendOptions.model_fields}, "backend."
-    )
-    changes: dict[str, Any] = {}
-    if path := options.config_path:
-        if options.config:
-            raise InputError("Give backend.config_path or backend.config, not both.")
-        try:
-            changes, options = _read(path, manifest, options)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-    own = {"aoe": options.aoe or None, "config": options.config, "config_path": None}
-    return manifest.replace(backend=manifest.backend.replace(**own), **changes)
-
-
-def _read(
-    path: Path, manifest: Manifest, options: AscendOptions
-) -> tuple[dict[str, Any], AscendOptions]:
-    sections = _sections(path)
-    lines, changes = sections[SECTION], dict[str, Any]()
-
-    def said(key: str) -> str:
-        return lines.get(key, "").strip("\"'")
-
-    def conflict(key: str, ours: str) -> InputError:
-        return InputError(f"{key}={lines[key]} conflicts with the manifest's {ours}. Drop one.")
-
-    shapes = parse_shapes(said("input_shape")) if said("input_shape") else {}
-    gears = _gears(said("dynamic_dims"), shapes) if said("dynamic_dims") else None
-    if shapes:
-        changes["input_shape"] = {name: format_shape(shape) for name, shape in shapes.items()}
-        for name, shape in parse_shapes(manifest.input_shape).items():
-            others = [one for key, one in shapes.items() if name in (key, UNNAMED)]
-            if not any(_fits(shape, other, gears) for other in others):
-                raise conflict("input_shape", f"input_shape={manifest.input_shape}")
-        if not gears and any(OPEN in shape for shape in shapes.values()) and manifest.input_shape:
-            del changes["input_shape"]  # which gives the sizes that the file leaves open
-        if manifest.dynamic_dims and not any(OPEN in shape for shape in shapes.values()):
-            raise conflict("input_shape", "dynamic_dims")
-    if gears:
-        ours = manifest.dynamic_dims
-        if ours and not _same_gears(ours, gears, shapes):
-            raise conflict("dynamic_dims", f"dynamic_dims={[list(gear) for gear in ours]}")
-        changes["dynamic_dims"] = gears
-    if mode := said("precision_mode"):
-        if mode not in _PRECISIONS:
-            raise InputError(
-                f"precision_mode cannot be {mode}. Use one of {', '.join(_PRECISIONS)}."
-            )
-        if "precision" in manifest.model_fields_set and manifest.precision != _PRECISIONS[mode]:
-            raise conflict("precision_mode", f"precision={manifest.precision}")
-        changes["precision"] = _PRECISIONS[mode]
-    is_full_aoe = re.sub(r"\s", "", said("aoe_mode")) == re.sub(r"\s", "", _AOE)
-    if said("aoe_mode") and options.aoe not in (None, is_full_aoe or None):
-        raise conflict("aoe_mode", f"backend.aoe={str(options.aoe).lower()}")
-    is_on_cpu = manifest.device == "cpu"  # where the graph itself says how its inputs lie
-    absorbed = {
-        "input_shape": True,
-        "dynamic_dims": True,
-        "precision_mode": mode in _MODES.values() or is_on_cpu,
-        "aoe_mode": is_full_aoe,
-        "input_format": is_on_cpu or said("input_format") == _layout(shapes),
-    }
-    sections[SECTION] = {key: lines[key] for key in lines if said(key) and not absorbed.get(key)}
-    rest = {name: own for name, own in sections.items() if own}
-    return changes, AscendOptions(aoe=options.aoe or is_full_aoe, config=rest or None)
-
-
-def _sections(path: Path) -> Sections:
-    parser = _parser()
-    try:
-        # An indented line would continue the one before.
-        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-        has_header = any(line.startswith("[") for line in lines)
-        parser.read_file(lines if has_header else [f"[{SECTION}]", *lines], path.name)
-    except OSError as error:
-        raise InputError(f"Cannot read it: {error.strerror}.") from None
-    except UnicodeError:
-        raise InputError("It is not UTF-8. Save it as that.") from None
-    except configparser.Error as error:
-        raise InputError(" ".join(str(error).split())[:300]) from None
-    if not parser.has_section(SECTION) or not parser[SECTION]:
-        raise InputError(f"It has no settings under [{SECTION}].")
-    return {name: dict(parser[name]) for name in parser.sections()}
-
-
-def _parser() -> configparser.ConfigParser:
+def ini_parser() -> configparser.ConfigParser:
     parser = configparser.ConfigParser(
         delimiters="=", inline_comment_prefixes="#", interpolation=None
     )
     parser.optionxform = str  # type: ignore[assignment,method-assign]
     return parser
-
-
-def _gears(text: str, shapes: Shapes) -> tuple[Shape, ...]:
-    """A group for each input, a bracket for each gear, and a size or a range for each -1."""
-    size = r"[1-9]\d{0,8}(~[1-9]\d{0,8})?"
-    bracket, groups = rf"\[{size}(,{size})*\]", []
-    for group in re.sub(r"\s", "", text).strip(";").split(";"):
-        if not re.fullmatch(rf"{bracket}(,{bracket})*", group):
-            raise InputError(f"dynamic_dims={text:.80} must be like [1],[2] or [64,64],[128,128].")
-        gears = (gear for sizes in re.findall(r"\[(.*?)\]", group) for gear in _expanded(sizes))
-        groups.append(list(islice(gears, MAX_GEARS + 1)))
-    if len(groups[0]) > MAX_GEARS:
-        raise InputError(f"dynamic_dims has over {MAX_GEARS} gears, the limit.")
-    counts = [shape.count(OPEN) for shape in shapes.values() if OPEN in shape]
-    groups *= len(counts) if len(groups) == 1 else 1
-    if not counts or [{*map(len, group)} for group in groups] != [{count} for count in counts]:
-        raise InputError("Each gear of dynamic_dims needs a size for each -1 of input_shape.")
-    if len(set(map(len, groups))) > 1:
-        raise InputError("Each input needs as many gears in dynamic_dims as the others.")
-    is_shared = all(group == groups[0] for group in groups)
-    joined = groups[0] if is_shared else (sum(gear, ()) for gear in zip(*groups, strict=True))
-    return tuple(dict.fromkeys(joined))
-
-
-def _expanded(sizes: str) -> "product[Shape]":
-    ends = [[int(end) for end in size.split("~")] for size in sizes.split(",")]
-    if any(size[0] > size[-1] for size in ends):
-        raise InputError(f"dynamic_dims has a range that runs backwards, in [{sizes}].")
-    return product(*(range(size[0], size[-1] + 1)[: MAX_GEARS + 1] for size in ends))
-
-
-def _fits(shape: Shape, marked: Shape, gears: Sequence[Shape] | None) -> bool:
-    """Whether it is the file's shape, or one of its gears."""
-    if len(shape) != len(marked) or any(
-        b not in (a, OPEN) for a, b in zip(shape, marked, strict=True)
-    ):
-        return False
-    sizes = _open_sizes(marked, shape)
-    return not gears or set(sizes) <= {OPEN} or any(set(sizes) <= set(gear) for gear in gears)
-
-
-def _same_gears(ours: Sequence[Shape], theirs: Sequence[Shape], shapes: Shapes) -> bool:
-    """A manifest may also spell out axes that do not vary, as in [1,64] for [64]."""
-    marked = next(shape for shape in shapes.values() if OPEN in shape)
-    whole = [tuple(next(sizes) if n == OPEN else n for n in marked) for sizes in map(iter, theirs)]
-    return set(ours) in (set(theirs), {shape[-len(ours[0]) :] for shape in whole})
 
 
 def _marked(gears: Sequence[Shapes]) -> Shapes:
@@ -209,11 +64,11 @@ def _marked(gears: Sequence[Shapes]) -> Shapes:
     }
 
 
-def _open_sizes(marked: Shape, shape: Shape) -> Shape:
+def open_sizes(marked: Shape, shape: Shape) -> Shape:
     return tuple(size for mark, size in zip(marked, shape, strict=True) if mark == OPEN)
 
 
-def _layout(inputs: Shapes) -> str:
+def layout(inputs: Shapes) -> str:
     """The converter must be told which axes are an image's, unless only the batch varies."""
     marks = {
         tuple(size == OPEN for size in shape) for shape in inputs.values() if OPEN in shape[1:]

@@ -5,8 +5,8 @@ from pathlib import Path
 import onnx
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-from infersweep.backend import halved_only
 from infersweep.errors import UnsupportedError
+from infersweep.lossy import halved_only
 from infersweep.machine import Cpu
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL

@@ -1,8 +1,10 @@
 """Runs an ONNX file."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -11,11 +13,26 @@ import onnxruntime
 from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
 
 _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
+_HEAVY = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|Pool|Norm|Tree|SVM|Linear")
 _PROVIDERS = {
     "cpu": ("CPUExecutionProvider", {}),
     # By default, fp32 products keep 10 bits, and memory grows in powers of two.
     "cuda": ("CUDAExecutionProvider", {"use_tf32": 0, "arena_extend_strategy": "kSameAsRequested"}),
 }
+
+
+def require_provider(session: Any, provider: str) -> None:
+    """Arithmetic on shapes stays on the CPU by design. The model's real work must not."""
+    if (used := session.get_providers()[0]) != provider:
+        raise RefusedError(
+            f"ONNX Runtime would run on its {used}. It needs onnxruntime-gpu, and the CUDA and "
+            "cuDNN that it was built for."
+        )
+    parts = session.get_provider_graph_assignment_info()
+    others = [part for part in parts if part.ep_name != provider]
+    left = {node.op_type for part in others for node in part.get_nodes()}
+    if heavy := left if len(others) == len(parts) else set(filter(_HEAVY.search, left)):
+        raise RefusedError(f"ONNX Runtime would run {', '.join(sorted(heavy))} on the CPU.")
 
 
 class OnnxRuntimeSession:
@@ -30,16 +47,13 @@ class OnnxRuntimeSession:
         provider, settings = _PROVIDERS[device]
         if device == "cuda":
             onnxruntime.preload_dlls()  # CUDA and cuDNN, where pip installed them
-        self.session = onnxruntime.InferenceSession(
-            folder / "model.onnx", options, [(provider, settings)]
-        )
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         self.device = device
-        self.session.disable_fallback()
-        if (used := self.session.get_providers()[0]) != provider:
-            raise RefusedError(
-                f"ONNX Runtime would run on its {used}, not on {device}. It needs onnxruntime-gpu, "
-                "and the CUDA and cuDNN that it was built for."
-            )
+        self.session = onnxruntime.InferenceSession(
+            folder / "model.onnx", options, [(provider, settings)], enable_fallback=False
+        )
+        if device != "cpu":
+            require_provider(self.session, provider)
         self.outputs = [o.name for o in self.session.get_outputs() if o.type.startswith("tensor")]
         self.inputs = {}
         for value in self.session.get_inputs():

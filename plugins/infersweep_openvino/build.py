@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from infersweep.backend import halved_only
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
+from infersweep.lossy import halved_only
 from infersweep.machine import HALF_PRECISION, Cpu
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts

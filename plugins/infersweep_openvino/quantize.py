@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from infersweep.backend import int8_facts
 from infersweep.calibration import feeds
 from infersweep.errors import UnsupportedError
+from infersweep.lossy import int8_facts
 from infersweep.manifest import Quantization
 from infersweep.serving.host import hiding
 from infersweep.serving.tensors import Arrays, TensorSpec

@@ -31,6 +31,8 @@ class PyTorch(Backend):
         if request.task.trains:
             if manifest.lossy or manifest.optimization != "none" or manifest.profile:
                 raise UnsupportedError("pytorch trains only eagerly, in fp32, and with no profile.")
+            if manifest.backend.python:
+                raise UnsupportedError("pytorch trains only here. Leave out backend.python.")
             return model
         if quantization.name != "none":
             if quantization.beyond("per_channel"):

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from infersweep.backend import halved_only
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
+from infersweep.lossy import halved_only
 from infersweep.machine import Cpu
 from infersweep.source import Source
 from infersweep.steps import Facts

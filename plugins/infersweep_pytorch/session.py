@@ -82,7 +82,8 @@ class PyTorchSession:
                 raise RefusedError(
                     f"PyTorch {torch.__version__} finds no GPU. Install its CUDA build."
                 )
-            torch.backends.cudnn.allow_tf32 = False  # else fp32 convolutions keep 10 bits
+            # TF32 keeps 10 bits. Convolutions use it by default, and products in some containers.
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         self.model = model = load_model(folder).to(device)
         self.dtype, self.device = model.dtype, model.device.type
         if model.main_input_name == "pixel_values":

@@ -1,5 +1,6 @@
 """From overrides to manifests, through a Hydra multirun."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,10 +15,11 @@ from hydra import initialize_config_dir
 from hydra._internal.callbacks import Callbacks
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from infersweep.backend import backend_options, installed_backends
@@ -67,19 +69,23 @@ def launch(
 ) -> None:
     """Hands `run` each batch that Hydra's sweeper asks for, and hands back what they cost."""
 
-    def task(*configs: DictConfig) -> Sequence[float]:
-        asked = configs[0].hydra
+    def task(asked: DictConfig, configs: Sequence[DictConfig]) -> Sequence[float]:
         searched = {**(asked.sweeper.params or {}), **{k: 0 for k, n in counts.items() if n != 1}}
         keys = frozenset(() if asked.sweeper._target_.endswith("BasicSweeper") else searched)
         manifests = [_manifest(config, default_output) for config in configs]
-        return run(Batch(manifests, keys, None if asked.launcher == _OUR_LAUNCHER else asked))
+        if asked.launcher == _OUR_LAUNCHER:
+            return run(Batch(manifests, keys, None))
+        whole = copy.deepcopy(configs[0])  # the launcher's settings may refer to the manifest's
+        with open_dict(whole):
+            whole.hydra = asked
+        return run(Batch(manifests, keys, whole.hydra))
 
     _register_groups()
     arguments, counts = _checked(overrides)
     # Hydra saves the raw overrides, passwords included, so its folder is not kept.
     with TemporaryDirectory() as scratch, own_hydra() as hydra:
         try:
-            arguments.append(f"hydra.sweep.dir='{scratch}'")
+            arguments.append(f"hydra.sweep.dir={QuotedString(scratch, Quote.single).with_quotes()}")
             _multirun(hydra, task, arguments)
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error) from None
@@ -113,8 +119,7 @@ def own_hydra() -> Iterator[Any]:
 
 
 def _manifest(config: DictConfig, default_output: Path) -> Manifest:
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     values["output_dir"] = values.get("output_dir") or default_output
     return validate(Manifest, values)
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
-from infersweep.backend import Backend, installed_backends, missing_library, refusal
+from infersweep.backend import Backend, installed_backends
 from infersweep.errors import InputError
-from infersweep.machine import this_cpu
+from infersweep.machine import Cpu
 from infersweep.manifest import BackendChoice, Manifest
+from infersweep.refusals import missing_library, refusal
 from infersweep.serving.tensors import Shape, Shapes
 from infersweep.tasks.base import Task
 
 _LENGTHS = (16, 32, 48, 64, 128, 256, 512)
 
 
-def contenders(manifest: Manifest, task: Task) -> list[Manifest]:
+def contenders(manifest: Manifest, task: Task, cpu: Cpu | None) -> list[Manifest]:
     given = manifest.backend
     is_default = given.name == manifest.reference["onnx"] and not (given.options or given.python)
     if manifest.lossy or manifest.optimization != "none" or not is_default:
@@ -26,11 +27,11 @@ def contenders(manifest: Manifest, task: Task) -> list[Manifest]:
         if backend.libraries and not (
             refusal(backend, own, task.source) or missing_library(backend, own)
         ):
-            found += _variants(own, backend, task)
+            found += _variants(own, backend, task, cpu)
     return found or [manifest.replace(contenders=False)]  # whose row says what is missing
 
 
-def _variants(plain: Manifest, backend: Backend, task: Task) -> Iterator[Manifest]:
+def _variants(plain: Manifest, backend: Backend, task: Task, cpu: Cpu | None) -> Iterator[Manifest]:
     yield plain
     if task.trains or not plain.dataset.path:  # nothing lossy could be recommended
         return
@@ -43,7 +44,7 @@ def _variants(plain: Manifest, backend: Backend, task: Task) -> Iterator[Manifes
     if name := next((name for name in recipes if name in backend.offers("quantization")), None):
         budget = plain.quantization.budget if name == "auto" else None
         yield plain.replace(quantization=plain.quantization.replace(name=name, budget=budget))
-    if "bf16" in backend.offers("precision") and this_cpu().computes_in("bf16"):
+    if "bf16" in backend.offers("precision") and (not cpu or cpu.computes_in("bf16")):
         yield plain.replace(precision="bf16")
 
 

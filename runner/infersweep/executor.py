@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from infersweep import cache
-from infersweep.backend import Request, install_advice
+from infersweep.backend import Request
 from infersweep.errors import UnsupportedError
 from infersweep.gpu import gpu_for
 from infersweep.plan import Job
 from infersweep.progress import Progress
+from infersweep.refusals import install_advice
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Artifact, Step
 from infersweep.workers import Call, Imported, Reply, Workers
@@ -61,8 +62,8 @@ def session_step(function: str, request: Request, built: Step, **more: Any) -> S
         f"infersweep.sessions:{function}",
         {"artifact": built, **hardware, **session_arguments(request), **more},
         backend.worker,
-        (*backend.libraries, "numpy", *request.task.libraries),
-        code=(backend.session.partition(":")[0].partition(".")[0],),
+        (*backend.versions(request.manifest), "numpy", *request.task.libraries),
+        code=(backend.session,),
     )
 
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -84,7 +84,10 @@ def locked(
     """
     mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
     while True:
-        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            if not across_machines:  # every user of the machine takes it, whatever our umask
+                folder.chmod(0o755)
         try:
             handle = (
                 os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)

@@ -212,7 +212,7 @@ class Manifest(Record):
     optimization: Literal["none", "O1", "O2", "O3", "all", "exact", "compile"]
     quantization: Quantization
     precision: Literal["fp32", "fp16", "bf16"] = "fp32"
-    device: Literal["cpu", "cuda", "ascend"]
+    device: str
     tuning: Tuning
     input_shape: str | dict[str, str | list[int]] | list[int] | None
     dynamic_dims: Annotated[Several[Several[PositiveInt]], Field(max_length=MAX_GEARS)] | None

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from infersweep.backend import find_backend, installed_backends
 from infersweep.contenders import contenders, shorter_lengths
 from infersweep.digests import digest
-from infersweep.errors import InputError
+from infersweep.errors import InputError, listing
 from infersweep.inputs import Inputs
+from infersweep.machine import Cpu
 from infersweep.manifest import (
     MAX_JOBS,
     PLACES,
@@ -40,9 +41,9 @@ class Order:
 
 
 def orders(
-    manifests: Sequence[Manifest], inputs: Inputs, searched_keys: Collection[str]
+    manifests: Sequence[Manifest], inputs: Inputs, searched_keys: Collection[str], cpu: Cpu | None
 ) -> list[Order]:
-    """Each baseline comes before the jobs that it serves."""
+    """Each baseline comes before the jobs that it serves. `cpu` is None if it is not known."""
     for place in PLACES:
         if any(getattr(manifest, place) != getattr(manifests[0], place) for manifest in manifests):
             raise InputError(f"A sweep has one {place}; it cannot sweep over several.")
@@ -50,7 +51,7 @@ def orders(
     baseline_of: dict[str, str] = {}
     requested_by: dict[str, set[int]] = defaultdict(set)
     for number, manifest in enumerate(map(_completed, manifests)):
-        for variant, shapes, gears in _variants(manifest, inputs.task(manifest)):
+        for variant, shapes, gears in _variants(manifest, inputs.task(manifest), cpu):
             members = [_settled(member) for member in _with_peers(variant)]
             keys = list(map(settings_digest, members))
             for key, member in zip(keys, members, strict=True):
@@ -82,7 +83,7 @@ def _completed(manifest: Manifest) -> Manifest:
 
 
 def _variants(
-    manifest: Manifest, task: Task
+    manifest: Manifest, task: Task, cpu: Cpu | None
 ) -> Iterator[tuple[Manifest, Shapes, tuple[Shapes, ...]]]:
     """One for each gear and contender, with its own shapes and all the gears."""
     requested = parse_shapes(manifest.input_shape)
@@ -94,19 +95,24 @@ def _variants(
     if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
         manifest = manifest.replace(dynamic_dims=shorter_lengths(task, timed[0]))
         gears = task.gears(requested, manifest.dynamic_dims)
-    baseline = manifest.baseline or _usual_baseline(manifest, task)
+    usual = _usual_baseline(manifest, task)
     for shapes in timed:
-        own = manifest.replace(input_shape=format_shapes(shapes), baseline=baseline)
-        for variant in contenders(own, task) if own.contenders else [own]:
+        own = manifest.replace(
+            input_shape=format_shapes(shapes), baseline=manifest.baseline or usual
+        )
+        for variant in contenders(own, task, cpu) if own.contenders else [own]:
             yield variant, shapes, tuple(gears)
 
 
 def _usual_baseline(manifest: Manifest, task: Task) -> str:
     """The source's own backend, or on a device that it lacks, the first that has it."""
     reference = manifest.reference[task.source.kind]
-    names = reference, *installed_backends()
-    return next(
-        (n for n in names if manifest.device in find_backend(n).offers("device")), reference
+    devices = {n: find_backend(n).offers("device") for n in (reference, *installed_backends())}
+    if able := [name for name, own in devices.items() if manifest.device in own]:
+        return able[0]
+    known = {device for own in devices.values() for device in own}
+    raise InputError(
+        f"No backend has device={manifest.device}; choose from: {listing(sorted(known))}."
     )
 
 

@@ -24,6 +24,8 @@ class Job:
     order: Order
     identity: str
     """A hash of all that decides its result."""
+    sources: str
+    """A hash of its model, data and records, which is the same on any machine."""
     request: Request
     examples: Examples | None
     cohort: Cohort
@@ -73,7 +75,7 @@ def plan(
     manifests = manifests if elsewhere else list(map(_with_threads, manifests))
     return [
         job_for(order, inputs, order.manifest.output_dir / order.name, elsewhere)
-        for order in orders(manifests, inputs, searched_keys)
+        for order in orders(manifests, inputs, searched_keys, None if elsewhere else this_cpu())
     ]
 
 
@@ -101,9 +103,9 @@ def job_for(order: Order, inputs: Inputs, folder: Path, elsewhere: bool = False)
     )
     records = manifest.tuning.records and _content(manifest.tuning.records)
     versions = request.backend.versions(manifest)
-    sources = task, examples, held_out, records
+    sources = digest([task, examples, held_out, records])
     identity = digest([settings_digest(manifest), sources, hardware, versions])
-    return Job(order, identity, request, examples, cohort)
+    return Job(order, identity, sources, request, examples, cohort)
 
 
 def _with_threads(manifest: Manifest) -> Manifest:

@@ -9,13 +9,14 @@ import yaml
 
 from infersweep import verify
 from infersweep.attempt import Attempt
-from infersweep.backend import plan_build
 from infersweep.cache import link_files
 from infersweep.errors import InfersweepError, JobError, MismatchError
 from infersweep.executor import Executor, probe_step, session_step
+from infersweep.files import write_whole
 from infersweep.manifest import PLACES
 from infersweep.plan import Job
 from infersweep.progress import Progress
+from infersweep.refusals import plan_build
 from infersweep.scores import read_scores
 from infersweep.serving.tensors import format_shapes
 from infersweep.shipping import describe_pipeline
@@ -58,8 +59,7 @@ def make_folder(job: Job) -> None:
     write_manifest(job)
     for name, text in job.backend.settings_files(job.request).items():
         job.request.folder.mkdir(exist_ok=True)
-        (job.request.folder / name).unlink(missing_ok=True)  # it may be a link into the cache
-        (job.request.folder / name).write_text(text, encoding="utf-8")
+        write_whole(job.request.folder / name, text)
 
 
 def _save(manifest: dict[str, object], path: Path) -> None:

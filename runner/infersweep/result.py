@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infersweep.errors import InputError, Status
+from infersweep.files import write_whole
 from infersweep.machine import locked
 from infersweep.manifest import Goal, R, Record
 
@@ -75,6 +76,11 @@ class Result(Record):
     def baseline_ms(self) -> float:
         """The median of the baseline that was timed beside it."""
         return self.metrics["latency_p50_ms"] * self.metrics.get("speedup", 1)
+
+    @property
+    def serves(self) -> bool:
+        """Whether its artifact answers, and so can be loaded and exported."""
+        return self.cohort.scope != "training_step"
 
     def settings(self) -> dict[str, Any]:
         return {"job": self.job, **self.cohort.model_dump(), **self.variant.model_dump()}
@@ -156,6 +162,4 @@ def _read(path: Path, kind: type[R]) -> R:
 
 
 def _write(path: Path, record: Record) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_text(record.model_dump_json(indent=2), encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, record.model_dump_json(indent=2))

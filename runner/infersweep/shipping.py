@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from infersweep import serving
-from infersweep.backend import find_backend, install_advice
+from infersweep.backend import find_backend
 from infersweep.errors import InputError, listing
+from infersweep.refusals import install_advice
 from infersweep.result import Result, read_result, read_sweep
 from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, OTHER_PYTHON, Predictor
 from infersweep.source import descriptions
@@ -140,7 +141,7 @@ def _usable_job(folder: Path) -> tuple[Path, Result]:
         raise InputError(f"{folder} is no finished job or sweep: it has no result.json.")
     if result.status != "ok":
         raise InputError(f"{result.job} is not usable ({result.status}): {result.reason}")
-    if result.cohort.scope == "training_step":
+    if not result.serves:
         raise InputError(f"{result.job} timed training steps, and has no model that answers.")
     if not (folder / PIPELINE / DESCRIPTION).exists():
         raise InputError(

@@ -1,17 +1,18 @@
 """Writes tables that are safe to open in a spreadsheet."""
 
 import csv
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from infersweep.files import write_whole
+
 
 def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    draft = path.with_suffix(".draft")
-    with draft.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerows(rows[:1])
-        writer.writerows(map(_inert, row.values()) for row in rows)
-    draft.replace(path)
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows(rows[:1])
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    write_whole(path, text.getvalue())
 
 
 def _inert(cell: object) -> object:

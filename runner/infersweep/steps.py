@@ -10,6 +10,11 @@ from infersweep.digests import digest, digest_package, library_version
 from infersweep.manifest import Record
 
 
+def package_of(name: str) -> str:
+    """The top-level one of `module:name`."""
+    return name.partition(":")[0].partition(".")[0]
+
+
 class Facts(Record):
     """What a step reports about its artifact. It ends up in the job's result."""
 
@@ -51,7 +56,7 @@ class Step:
     extra: str | None = None
     """The extra of infersweep that installs them."""
     code: tuple[str, ...] = ()
-    """Packages that it calls besides its own; their source is part of the key."""
+    """What it calls outside its own package. Those packages' source is part of the key."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """More arguments, which cannot change the artifact and so are no part of the key."""
     search: bool = False
@@ -61,8 +66,7 @@ class Step:
 
     @cached_property
     def digest(self) -> str:
-        package = self.function.partition(":")[0].partition(".")[0]
-        code = [digest_package(name) for name in (package, *self.code)]
+        code = [digest_package(package_of(name)) for name in (self.function, *self.code)]
         versions = {name: library_version(name) for name in self.libraries}
         return digest([self.function, dict(self.arguments), versions, code])
 

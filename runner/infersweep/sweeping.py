@@ -35,7 +35,8 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
             with Progress() as progress, Workers() as workers:
                 runner = _Runner(workers, trackers, progress)
                 launch(overrides, dated, runner.run)
-        except (KeyboardInterrupt, InputError, OSError) as error:
+        # SystemExit is how Ray answers SIGTERM.
+        except (KeyboardInterrupt, SystemExit, InputError, OSError) as error:
             if not runner.started:
                 raise
             stop = error  # what has finished is still judged and logged
@@ -93,11 +94,12 @@ class _Runner:
                 yield
 
         if batch.elsewhere:
-            from infersweep.cluster.dispatch import dispatch
+            from infersweep.cluster.dispatch import LOGS, dispatch
+            from infersweep.cluster.launcher import launcher_for
 
             open_store()
-            with claim():
-                dispatch(jobs, batch.elsewhere, self.progress)
+            with launcher_for(batch.elsewhere, first.output_dir / LOGS) as launcher, claim():
+                dispatch(jobs, launcher, self.progress)
         else:
             run(jobs, self.workers, self.progress, claim(), also_check=open_store)
         return [

@@ -87,12 +87,12 @@ def log_sweep(
     results = [result for verdict in verdicts for result in verdict.results]
     models = ", ".join(dict.fromkeys(result.cohort.model for result in results))
     parent = open_run(".", f"{models} {folder.name}"[:200], {}).info.run_id
+    winners = []
     try:
         for result in results:
             run = open_run(result.job, result.job, {"mlflow.parentRunId": parent})
             _log_job(client, run, result, folder / result.job)
-            if with_models and result.recommended and result.cohort.scope != "training_step":
-                _log_model(client, run, folder / result.job)
+            winners += [(run, folder / result.job)] * (result.recommended and result.serves)
         # MLflow renders the description as Markdown; indented, users' text stays text.
         lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
         client.set_tag(parent, "mlflow.note.content", "\n".join(lines)[:_MAX_VALUE])
@@ -104,6 +104,8 @@ def log_sweep(
         raise
     finally:
         client.set_terminated(parent, status)
+    for run, job in winners if with_models else ():  # last, since a large upload may fail
+        _log_model(client, run, job)
 
 
 def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
@@ -114,6 +116,12 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     manifest = yaml.safe_load((folder / "manifest.yaml").read_bytes())
     manifest = {key: value for key, value in manifest.items() if key != "reference"}
     parameters = dict(flatten(manifest)) | result.settings()
+    if result.status != "ok" and (result.host or not result.environment):
+        del (
+            parameters["cpu"],
+            parameters["threads"],
+        )  # these are final, and a rerun may go elsewhere
+        parameters.pop("measure.threads", None)
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
     tags |= {"host": result.host} if result.host else {}
     # The Compare page plots the first.
@@ -148,15 +156,18 @@ def _log_model(client: Any, run: Any, folder: Path) -> None:
     if _MODEL in run.data.tags:
         return
     mlflow.set_tracking_uri(client.tracking_uri)
+    mlflow.set_experiment(experiment_id=run.info.experiment_id)
     with TemporaryDirectory(dir=folder) as scratch:
         shipping.export(folder, export := Path(scratch, "export"))
         loader = shutil.copy(export / "serving/pyfunc.py", Path(scratch, f"{_LOADER}.py"))
-        with mlflow.start_run(run.info.run_id):
-            logged = mlflow.pyfunc.log_model(
-                name="model",
-                loader_module=_LOADER,
-                code_paths=[str(loader)],
-                data_path=str(export),
-                pip_requirements=str(export / "requirements.txt"),
-            )
+        logged = mlflow.models.Model.log(  # log_model() would reopen the run, and might fail it
+            None,
+            mlflow.pyfunc,
+            name="model",
+            run_id=run.info.run_id,
+            loader_module=_LOADER,
+            code_paths=[str(loader)],
+            data_path=str(export),
+            pip_requirements=str(export / "requirements.txt"),
+        )
     client.set_tag(run.info.run_id, _MODEL, logged.model_uri)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.backend import plan_build
 from infersweep.errors import InputError, JobError, MismatchError
 from infersweep.executor import Executor, probe_step
+from infersweep.refusals import plan_build
 from infersweep.serving.tensors import Arrays, Shapes
 
 ABSOLUTE_TOLERANCE = 1e-5

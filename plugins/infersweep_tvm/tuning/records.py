@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import PositiveFloat, ValidationError
 
 from infersweep.errors import InputError
+from infersweep.files import write_whole
 from infersweep.manifest import Record
 
 RECORDS = "tuning.jsonl"
@@ -72,11 +73,8 @@ def surviving_trials(journal: Path) -> list[Trial]:
 
 
 def write_trials(path: Path, trials: Iterable[Trial]) -> None:
-    """Replaces the file and never writes into it: it may be a link to a cached one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    draft.write_text("".join(map(_line, trials)), encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, "".join(map(_line, trials)))
 
 
 def append_trial(path: Path, trial: Trial) -> None:

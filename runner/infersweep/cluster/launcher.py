@@ -1,7 +1,15 @@
-"""Runs a function through the Hydra launcher that the user chose."""
+"""Runs functions through the Hydra launcher that the user chose, each in a launch of its own.
 
-from collections.abc import Callable, Sequence
+A launch of many gives up at its first dead worker, and loses track of the others.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.config_store import ConfigStore
@@ -10,7 +18,9 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from infersweep.compose import own_hydra
+from infersweep.errors import InputError
 
+_MOST_AT_ONCE = 256
 _RAY_DEFAULTS: dict[str, dict[str, object]] = {
     "init": {
         # Never start Ray: a new node asks cloud metadata addresses, and reports usage.
@@ -23,39 +33,70 @@ _RAY_DEFAULTS: dict[str, dict[str, object]] = {
 }
 
 
-def launch(
-    asked: DictConfig, task: Callable[[DictConfig], None], tickets: Sequence[str], logs: Path
-) -> None:
-    """Calls `task` with each as `ticket`. The launcher never sees the user's overrides."""
-    overrides = ["hydra.sweep.subdir=.", "hydra.output_subdir=null", "hydra.job.name=infersweep"]
+@dataclass(frozen=True)
+class _Composed:
+    """Stands in for Hydra's loader, which threads cannot share and nodes do not need."""
+
+    config: DictConfig
+
+    def load_sweep_config(self, *_: object) -> DictConfig:
+        return copy.deepcopy(self.config)
+
+
+class Launcher:
+    def __init__(self, config: DictConfig) -> None:
+        self._config, self._lock, settings = config, threading.Lock(), config.hydra.launcher
+        is_local = any(word in settings._target_ for word in ("Local", "Basic", "Joblib"))
+        self.at_once: int = 1 if is_local else settings.get("array_parallelism", _MOST_AT_ONCE)
+        if "ray" in settings:
+            try:
+                self._instance(print).launch([], 0)  # connects, which only one thread may do
+            except ConnectionError:
+                raise InputError(
+                    "Found no Ray cluster. Start one, as with `ray start --head`, or name it in "
+                    "RAY_ADDRESS."
+                ) from None
+
+    def run(self, task: Callable[[DictConfig], None]) -> None:
+        """Waits for it. Raises what it raised, or what the launcher says of its worker."""
+        (ended,) = self._instance(task).launch([[]], 0)
+        _ = ended.return_value
+
+    def _instance(self, task: Callable[[DictConfig], None]) -> Any:
+        with self._lock:
+            config: Any = copy.deepcopy(self._config)
+            loader: Any = _Composed(config)
+            context = HydraContext(config_loader=loader, callbacks=Callbacks(config))
+            return Plugins.instance().instantiate_launcher(context, task, config)
+
+
+@contextmanager
+def launcher_for(asked: DictConfig, logs: Path) -> Iterator[Launcher]:
+    """`asked` is the `hydra` part of the sweep's config.
+
+    Launchers pickle their config and Hydra's state to disk. So they get fresh ones, with none of
+    the user's overrides or manifests, which may hold a password.
+    """
+    with flag_override(asked, "readonly", False):
+        asked.sweep.dir, asked.job.name = str(logs), "infersweep"
+    settings: Any = OmegaConf.to_container(asked.launcher, resolve=True)
+    variables = dict(asked.job.env_set)
+    if "ray" in settings:
+        for part, defaults in _RAY_DEFAULTS.items():
+            given = settings["ray"][part].items()
+            settings["ray"][part] = defaults | {key: v for key, v in given if v is not None}
+    else:  # its jobs inherit these
+        variables = {name: v for name, v in variables.items() if name not in asked.job.env_copy}
     with own_hydra() as hydra:
+        overrides = ["hydra.sweep.subdir=.", "hydra.output_subdir=null"]
         config = hydra.compose_config("config", overrides, RunMode.MULTIRUN)
-        escaped = str(logs).replace("\\", "\\\\").replace("'", "\\'")
         with flag_override(config.hydra, ["readonly", "struct"], False):
-            config.hydra.sweep.dir, config.hydra.launcher = (
-                str(logs),
-                _with_defaults(asked.launcher),
-            )
-            config.hydra.overrides.hydra.append(f"hydra.sweep.dir='{escaped}'")
-            for name, value in asked.job.env_set.items():
-                config.hydra.overrides.hydra.append(f"+hydra.job.env_set.{name}='{value}'")
-        context = HydraContext(config_loader=hydra.config_loader, callbacks=Callbacks(config))
-        launcher = Plugins.instance().instantiate_launcher(context, task, config)
-        # Launchers pickle Hydra's store to disk, and a user's manifest may hold a password.
+            config.hydra.launcher, config.hydra.job.env_set = settings, variables
+            config.hydra.sweep.dir = str(logs)
         experiments = ConfigStore.instance().repo.pop("experiment")
         try:
-            for ended in launcher.launch([[f"+ticket={ticket}"] for ticket in tickets], 0):
-                _ = ended.return_value  # raises what the task raised
-        except SystemExit:  # Ray's answer to SIGTERM
-            raise KeyboardInterrupt from None
+            yield Launcher(config)
         finally:
             ConfigStore.instance().repo["experiment"] = experiments
-
-
-def _with_defaults(launcher: DictConfig) -> object:
-    settings = OmegaConf.to_container(launcher)
-    assert isinstance(settings, dict)
-    for part, defaults in _RAY_DEFAULTS.items() if "ray" in settings else ():
-        given = {key: value for key, value in settings["ray"][part].items() if value is not None}
-        settings["ray"][part] = defaults | given
-    return settings
+            for pickled in logs.rglob("*.pkl"):
+                pickled.unlink(missing_ok=True)

@@ -3,19 +3,17 @@
 import os
 import shutil
 import socket
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from omegaconf import DictConfig
-
-from infersweep.errors import InfersweepError, InputError
+from infersweep.errors import InputError
 from infersweep.inputs import Inputs
 from infersweep.machine import locked
-from infersweep.manifest import Record
 from infersweep.orders import Order
 from infersweep.plan import job_for
 from infersweep.progress import Progress
+from infersweep.result import is_timed
 from infersweep.run import run
 from infersweep.workers import Workers
 
@@ -24,57 +22,43 @@ OWN_BASELINE = "baseline"
 _TURN = Path("/tmp/infersweep-node-lock")
 
 
-class Ticket(Record):
-    """A file in the launch's folder. Its JSON holds no password."""
-
+@dataclass(frozen=True)
+class Ticket:
     order: Order
     baseline: Order
+    sources: str
+    """The hash of the model and data that the sweep planned with."""
     working_folder: Path
-    host: str = ""
-    """The node that has taken it up."""
-    done: bool = False
-    error: str = ""
+    sign: Path
+    """A file that is there while the sweep still wants the job."""
 
-    @property
-    def folder(self) -> Path:
-        return self.order.manifest.output_dir / self.order.name
+    def __call__(self, _: object) -> None:
+        """A launcher calls it with a config, which it does not need."""
+        host, output_dir = socket.gethostname(), self.order.manifest.output_dir
+        try:
+            if not (output_dir / "sweep.json").exists():
+                raise InputError(f"It does not see {output_dir}. Choose a shared output_dir.")
+            with locked(_TURN, across_machines=False):
+                if self.sign.exists():
+                    self._run(output_dir / self.order.name, host)
+        except (InputError, OSError) as error:
+            raise InputError(f"On {host}: {error}") from None
 
-    def save(self, path: Path) -> None:
-        path.with_suffix(".draft").write_text(self.model_dump_json(), encoding="utf-8")
-        path.with_suffix(".draft").replace(path)
-
-
-def read_ticket(path: Path) -> Ticket:
-    return Ticket.model_validate_json(path.read_bytes())
-
-
-def serve(tickets: Path, config: DictConfig) -> None:
-    """A launcher may hand out a ticket twice, or after its sweep has stopped."""
-    host, path = socket.gethostname(), tickets / f"{config.ticket}.json"
-    if not tickets.parent.exists():
-        raise InputError(f"{host} does not see {tickets.parent}: output_dir must be shared.")
-    with (
-        suppress(FileNotFoundError),
-        locked(_TURN, across_machines=False),
-        locked(read_ticket(path).folder),
-    ):
-        if not (ticket := read_ticket(path).replace(host=host)).done:
-            ticket.save(path)
-            ticket.replace(done=True, error=_run(ticket)).save(path)
-
-
-def _run(ticket: Ticket) -> str:
-    """Says why it left no result, if it left none."""
-    places = {ticket.baseline.name: (ticket.baseline, ticket.folder / OWN_BASELINE)}
-    places[ticket.order.name] = ticket.order, ticket.folder
-    try:
-        shutil.rmtree(ticket.folder / OWN_BASELINE, ignore_errors=True)
-        if ticket.working_folder.is_dir():  # a manifest's paths may be relative
-            os.chdir(ticket.working_folder)
-        inputs = Inputs()
-        jobs = [job_for(order, inputs, folder) for order, folder in places.values()]
-        with Progress() as progress, Workers() as workers:
-            run([replace(job, host=ticket.host) for job in jobs], workers, progress, nullcontext())
-    except (InfersweepError, OSError) as error:
-        return str(error)
-    return ""
+    def _run(self, folder: Path, host: str) -> None:
+        with locked(folder):  # a node of an interrupted run may still be at it
+            if is_timed(folder):
+                return
+            shutil.rmtree(folder / OWN_BASELINE, ignore_errors=True)
+            if self.working_folder.is_dir():  # a manifest's paths may be relative
+                os.chdir(self.working_folder)
+            inputs, places = Inputs(), [(self.order, folder)]
+            if self.order.name != self.baseline.name:
+                places.insert(0, (self.baseline, folder / OWN_BASELINE))
+            jobs = [replace(job_for(order, inputs, place), host=host) for order, place in places]
+            if jobs[-1].sources != self.sources:
+                raise InputError(
+                    "The model or the data is not what the sweep planned with. Keep them on a "
+                    "shared disk, and pin a Hub model with model.revision."
+                )
+            with Progress() as progress, Workers() as workers:
+                run(jobs, workers, progress, nullcontext())

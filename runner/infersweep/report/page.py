@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from infersweep import table
+from infersweep.files import write_whole
 from infersweep.judge import Verdict
 from infersweep.report.charts import cohort_charts, shape_charts
 from infersweep.result import CHANGED
@@ -29,9 +30,7 @@ def write_page(path: Path, verdicts: Sequence[Verdict], folders: Mapping[str, Pa
         by_shape=list(shape_charts(verdicts)),
         plotly=(plotly / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
-    draft = path.with_suffix(".draft")
-    draft.write_text(page, encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, page)
 
 
 def _cohort(verdict: Verdict, folders: Mapping[str, Path]) -> dict[str, Any]:
@@ -43,7 +42,7 @@ def _cohort(verdict: Verdict, folders: Mapping[str, Path]) -> dict[str, Any]:
         "title": table.title(results[0]),
         "verdict": verdict,
         "command": winner
-        and winner.cohort.scope != "training_step"
+        and winner.serves
         and shlex.join(["infersweep", "export", _near(folders[winner.job]), "exported"]),
         "columns": list(columns),
         "rows": [
