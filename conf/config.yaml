@@ -11,7 +11,7 @@ defaults:
   - override hydra/job_logging: none
 
 model:
-  source: null              # a Hub id, a checkpoint folder or an .onnx file
+  source: null              # a Hub id, a checkpoint folder, an .onnx file, or hf://OWNER/NAME/FILE.onnx
   name: null                # what results call it; default: from the source
   task: null                # default: from the checkpoint's architecture
   revision: null            # a Hub branch, tag or commit

@@ -14,7 +14,7 @@ from test_judge import COHORT, result
 
 
 def saved(folder, *results):
-    with claimed(folder, {one.job: "" for one in results}):
+    with claimed(folder, {one.job: one.job for one in results}):
         for one in results:
             (folder / one.job / "benchmark").mkdir(parents=True)
             write_result(folder / one.job, one)

@@ -139,6 +139,7 @@ def test_the_winner_is_a_model_that_pyfunc_runs(server, arguments, models, tmp_p
             tmp_path, *arguments, *more, "mlflow.log_model=true", f"output_dir={name}"
         )
         assert (done.returncode, "MLflow failed" in done.stderr) == (0, False), done.stderr
+        assert "MLflow model: models:/" in done.stdout
     runs = {run.info.run_name: run for run in logged(server.uri, request.node.name)}
     mlflow.set_tracking_uri(server.uri)
     try:
@@ -151,7 +152,11 @@ def test_the_winner_is_a_model_that_pyfunc_runs(server, arguments, models, tmp_p
     expected = [predict.answer(text) for text in texts]
     assert classifier.predict(texts) == expected
     assert classifier.predict(pandas.DataFrame({"text": texts})) == expected
-    assert classifier.predict([texts]) == [predict(*texts)]
+    named = {"passage": texts[1], "query": texts[0]}
+    for pair in ([texts], named, [named], pandas.DataFrame([named])):
+        assert classifier.predict(pair) == [predict(*texts)]
+    with pytest.raises(ValueError, match="has no text"):
+        classifier.predict([[texts[0], None]])
     x = np.ones((1, 32), np.float32)
     np.testing.assert_array_equal(
         dense.predict(x)["y"], api.load(tmp_path / "dense")({"x": x})["y"]

@@ -11,8 +11,10 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from scipy.stats import spearmanr
 
 import infersweep
+from infersweep import shipping
 from infersweep.cli import main
 from infersweep.compose import compose
 from infersweep.errors import InputError
@@ -208,3 +210,42 @@ def test_loading_a_model_leaves_the_caller_its_cores(sweep, models, tmp_path):
     before = os.sched_getaffinity(0)
     infersweep.load(tmp_path / "out/tvm")({"x": np.ones((1, 32))})
     assert os.sched_getaffinity(0) == before
+
+
+def test_a_reranker_is_graded_by_rank_and_its_export_gives_raw_scores(sweep, models, tmp_path):
+    pairs = [
+        ("who lives", "in paris"),
+        ("what film", "the plot is dull"),
+        ("where", "rome is fine"),
+    ]
+    rows = "".join(f"{query}\t{text}\t{score}\n" for score, (query, text) in enumerate(pairs))
+    (tmp_path / "dev.tsv").write_text(f"query\tpassage\tscore\n{rows}")
+    data = f"dataset.path={tmp_path}/dev.tsv", "baseline=onnxruntime"
+    result = sweep(f"model.source={models}/ranker", *data)["onnxruntime"]
+    shipping.export(tmp_path / "out/onnxruntime", tmp_path / "shipped")
+    predict = infersweep.load(tmp_path / "shipped")
+    scores = [predict(*pair)[0]["score"] for pair in pairs]
+    lines = (tmp_path / "out/onnxruntime/benchmark/predictions.jsonl").read_text().splitlines()
+    assert scores == pytest.approx([json.loads(line)["answer"][0] for line in lines])
+    assert result.metrics["spearman"] == pytest.approx(spearmanr(scores, range(3)).statistic)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architecture": "resnet18", "pretrained_cfg": {}}, "timm checkpoint. Export it"),
+        ({"architectures": ["Dinov2Model"], "image_size": 518}, "image model with no classifier"),
+    ],
+)
+def test_a_checkpoint_that_needs_an_export_says_so_at_once(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=message):
+        infersweep.inspect(tmp_path)
+
+
+@pytest.mark.real
+def test_an_onnx_file_on_the_hub_is_named_and_found():
+    with pytest.raises(InputError, match=r"model\.source=(hf://\S+/onnx/model\.onnx)") as refusal:
+        infersweep.inspect("Xenova/all-MiniLM-L6-v2")
+    found = infersweep.inspect(str(refusal.value).rpartition("=")[2])
+    assert (found.task, found.size_mb > 80) == ("feature-extraction", True)

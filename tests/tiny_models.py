@@ -60,6 +60,10 @@ def _save_checkpoints(folder):
     )
     tags = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
     tagger = hf.BertConfig(**bert.to_diff_dict() | {"id2label": tags, "label2id": None})
+    raw = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+    ranker = hf.BertConfig(
+        **bert.to_diff_dict() | {"id2label": {0: "score"}, "label2id": None} | raw
+    )
     images = hf.ConvNextImageProcessor(size={"shortest_edge": 32})
     for name, model, preprocessor in [
         ("classifier", hf.BertForSequenceClassification(bert), tokenizer),
@@ -67,6 +71,7 @@ def _save_checkpoints(folder):
         ("resnet", hf.ResNetForImageClassification(resnet), images),
         ("tagger", hf.BertForTokenClassification(tagger), tokenizer),
         ("embedder", hf.BertModel(bert), tokenizer),
+        ("ranker", hf.BertForSequenceClassification(ranker), tokenizer),
     ]:
         model.save_pretrained(folder / name)
         preprocessor.save_pretrained(folder / name)

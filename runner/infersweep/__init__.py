@@ -19,7 +19,7 @@ __all__ = ["InputError", "inspect", "load", "sweep"]
 def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
     """Runs what `infersweep OVERRIDES` runs, and gives the rows of results.csv.
 
-    The frame's `attrs` hold the sweep's `output_dir` and its `advice`.
+    The frame's `attrs` hold the sweep's `output_dir`, its `advice` and its `mlflow_models`.
     """
     import warnings
 
@@ -39,6 +39,7 @@ def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
         warnings.warn(f"MLflow failed: {outcome.tracking_error}", stacklevel=2)
     frame = pandas.DataFrame(rows([r for verdict in outcome.verdicts for r in verdict.results]))
     frame.attrs = {"output_dir": outcome.folder, "advice": [v.advice for v in outcome.verdicts]}
+    frame.attrs["mlflow_models"] = list(outcome.models)
     return frame
 
 
@@ -50,7 +51,7 @@ def inspect(model: str | os.PathLike[str]) -> "Inspection":
 
 
 def load(job_dir: str | os.PathLike[str]) -> "Predictor":
-    """A job's model, or the one that a sweep recommends, as a function from input to answer."""
+    """A job's model, a sweep's winner or an export, as a function from input to answer."""
     from infersweep import shipping
 
     return shipping.load(Path(job_dir))

@@ -66,7 +66,10 @@ def _sweep(overrides: Sequence[str]) -> int:
     shown = outcome.folder
     if shown.is_relative_to(shown.cwd()):
         shown = shown.relative_to(shown.cwd())
-    print(f"\nResults: {shown}; its report.html has the charts.")
+    if outcome.verdicts:
+        print(f"\nResults: {shown}; its report.html has the charts.")
+    for model in outcome.models:
+        print(f"MLflow model: {model}")
     again = f"Run the same command with output_dir={shown}"
     if outcome.tracking_error:
         print(f"MLflow failed: {outcome.tracking_error}\n{again} to log them.", file=sys.stderr)

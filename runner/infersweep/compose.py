@@ -195,6 +195,10 @@ def _explained(error: Exception) -> InputError:
         group, _, name = (cause.missing_cfg_file or "").partition("/")
         if extra := _EXTRAS.get(name.partition("_")[0]):
             return InputError(f"hydra/{name} is not installed: pip install 'infersweep[{extra}]'")
+        if name.startswith("launcher/"):
+            return InputError(
+                f"There is no hydra/{name}. Use ray, submitit_slurm or submitit_local."
+            )
         if group in GROUPS:
             advice = suggest(name, choices(group))
             if group == "model":
@@ -202,6 +206,7 @@ def _explained(error: Exception) -> InputError:
             return InputError(f"There is no {group} named {name}. {advice}")
     if isinstance(cause, ConfigAttributeError | ConfigKeyError):
         key = re.search(r"Could not override '(.*)'", str(error))
-        return unknown_key(key[1] if key else str(cause.full_key))
+        options = (f"backend.{option}" for option in backend_options())
+        return unknown_key(key[1] if key else str(cause.full_key), options)
     lines = [str(part).partition("\n")[0] for part in dict.fromkeys([error, cause])]
     return InputError(without_secrets(": ".join(filter(None, lines))))

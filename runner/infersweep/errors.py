@@ -47,6 +47,12 @@ def listing(items: Iterable[object], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
+def in_brief(error: object) -> str:
+    """On one line. Native libraries put their C++ signature first, and the cause last."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 500 else f"{text[:150]} ... {text[-350:]}"
+
+
 def without_secrets(text: str) -> str:
     """Drops the user, password and query of each address in it."""
     return re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)

@@ -1,8 +1,9 @@
 """Finishes a sweep from its files: the verdict, results.csv, the page and MLflow."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from infersweep.errors import JobError, without_secrets
 from infersweep.judge import Verdict, judge, succeeded
@@ -27,25 +28,29 @@ def finish(folder: Path) -> list[Verdict]:
     return verdicts
 
 
+class Tracked(NamedTuple):
+    error: str = ""
+    models: Sequence[str] = ()
+
+
 def check_store(store: Mlflow, workers: Workers) -> str:
     """Raises InputError if the sweep could never be logged. A store that is down may come back."""
-    return _ask("check_experiment", store, workers)
+    return _ask("check_experiment", store, workers).error
 
 
 def track(
     store: Mlflow, workers: Workers, folder: Path, verdicts: list[Verdict], whole: bool
-) -> str:
-    """Says what went wrong, if anything did. The results are on disk either way."""
+) -> Tracked:
+    """The results are on disk even if this fails."""
     status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
     more = {"verdicts": verdicts, "status": status, "with_models": store.log_model and whole}
     return _ask("log_sweep", store, workers, folder=folder, **more)
 
 
-def _ask(function: str, store: Mlflow, workers: Workers, **more: Any) -> str:
+def _ask(function: str, store: Mlflow, workers: Workers, **more: Any) -> Tracked:
     arguments = {"uri": store.tracking_uri, "name": store.experiment, **more}
     call = Call("mlflow", f"infersweep.tracking:{function}", arguments)
     try:
-        workers.call(call, Path(os.devnull), TRACKING_TIMEOUT)
+        return Tracked(models=workers.call(call, Path(os.devnull), TRACKING_TIMEOUT).value)
     except JobError as error:
-        return without_secrets(str(error))
-    return ""
+        return Tracked(without_secrets(str(error)))

@@ -1,25 +1,56 @@
 """Downloads from the Hugging Face Hub."""
 
+import glob
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from infersweep.errors import InputError
 
 _OTHER_FOLDERS = "[!0-9]*/*"  # Sentence Transformers numbers the folders that matter
+FILE = "hf://"
 
 
-def download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(
+    key: str,
+    name: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    skipped: str = _OTHER_FOLDERS,
+) -> Path:
     """The snapshot's folder, whose name is its commit."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        options = {"allow_patterns": list(patterns), "ignore_patterns": _OTHER_FOLDERS}
+        options = {"allow_patterns": list(patterns), "ignore_patterns": skipped}
         return Path(snapshot_download(name, revision=revision, **options))  # type: ignore[arg-type]
     except (OSError, ValueError) as error:
         raise _not_found(key, name, type(error).__name__) from None
+
+
+def download_onnx(name: str, revision: str | None, file: str, beside: Sequence[str]) -> Path:
+    snapshot = download("model.source", name, revision, beside)
+    if file.endswith(".onnx"):  # with its side file, under any of the usual names
+        download("model.source", name, snapshot.name, [f"{glob.escape(file)}*"], skipped="")
+    if not (file.endswith(".onnx") and (snapshot / file).is_file()):
+        raise InputError(f"{name} has no ONNX file {file}. Write {FILE}OWNER/NAME/FILE.onnx")
+    return snapshot
+
+
+def refuse_onnx_only(name: str, commit: str) -> None:
+    from huggingface_hub import model_info
+
+    with suppress(OSError):  # offline, the usual message will do
+        files = [file.rfilename for file in model_info(name, revision=commit).siblings or ()]
+        graphs = [file for file in files if file.endswith(".onnx")]
+        if graphs and not any(file.endswith((".safetensors", ".bin")) for file in files):
+            raise InputError(
+                f"{name} holds no checkpoint; name the file: "
+                f"model.source={FILE}{name}/{min(graphs, key=len)}"
+            )
 
 
 def data_set(name: str, subset: str | None, split: str | None) -> Any:

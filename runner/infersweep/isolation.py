@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
-from infersweep.errors import InfersweepError, JobError, TimedOutError, UnsupportedError
+from infersweep.errors import InfersweepError, JobError, TimedOutError, UnsupportedError, in_brief
 from infersweep.serving.bridge import GuestError
 from infersweep.serving.tensors import RefusedError
 
@@ -61,11 +61,11 @@ def describe(error: Exception) -> InfersweepError:
     if isinstance(error, RefusedError):
         return UnsupportedError(str(error))
     if isinstance(error, GuestError):
-        return JobError(f"{' '.join(str(error).split())[:400]} See job.log.")
+        return JobError(f"{in_brief(error)} See job.log.")
     if isinstance(error, MemoryError):
         return JobError(f"The worker ran out of memory. {error}")
     traceback.print_exception(error)
-    return JobError(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+    return JobError(f"{type(error).__name__}: {in_brief(error)}")
 
 
 def _run(work: Callable[[], object], parent: Connection) -> None:

@@ -55,7 +55,7 @@ def cost(result: Result | None) -> float:
 
 def _judge_cohort(cohort: list[Result]) -> Verdict:
     baseline = next((result for result in cohort if result.job == result.baseline), None)
-    doubt = _doubt(baseline)
+    doubt = _doubt(baseline, cohort)
     results = []
     for result in cohort:
         if result.status == "ok":
@@ -83,9 +83,11 @@ def _judge_cohort(cohort: list[Result]) -> Verdict:
     return Verdict(results, _advice(winner), [*_caveats(ranked), *notes])
 
 
-def _doubt(baseline: Result | None) -> str:
+def _doubt(baseline: Result | None, cohort: Sequence[Result]) -> str:
     """Why the cohort's yardstick cannot be trusted, if it cannot."""
     if not baseline or baseline.status != "ok":
+        if not any(result.status == "ok" for result in cohort):
+            return "no job ran."
         return "the baseline did not run. Mend it, or name another with baseline=BACKEND."
     if not (scoring := baseline.scoring) or scoring.metric == "agreement":
         return ""

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -289,8 +289,12 @@ def keys_of(kind: object, prefix: str = "") -> Iterator[str]:
         yield from keys_of(field.annotation, f"{prefix}{name}.")
 
 
-def unknown_key(key: str) -> InputError:
-    advice = suggest(key, keys_of(Manifest))
+def unknown_key(key: str, more: Iterable[str] = ()) -> InputError:
+    keys = [*keys_of(Manifest), *more]
+    by_last_word = [known for known in keys if known.endswith(f".{key}")]
+    advice = f"Did you mean {' or '.join(by_last_word)}?" if by_last_word else suggest(key, keys)
+    if re.fullmatch(r"batch(_size)?|(max_)?(seq(uence)?_)?len(gth)?", key):
+        advice = "Sizes go in input_shape, as in input_shape=8x128."
     if advice.startswith("Choose"):
         advice = "`infersweep --help` lists the keys."
     return InputError(f"{key} is not a manifest key. {advice}")

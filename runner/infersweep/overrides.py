@@ -18,6 +18,8 @@ def checked(override: str) -> tuple[str, int]:
     try:
         parsed: Any = OverridesParser.create().parse_override(override).value()
     except HydraException:
+        if value.endswith(","):
+            raise InputError(f"{key} ends in a comma. Leave out the space after it.") from None
         # Hydra wants quotes around brackets, semicolons and letters outside ASCII.
         if not re.search(r"[,'\"]|^[\[{]", value):
             return f"{key}='{value}'", 1

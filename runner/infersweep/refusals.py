@@ -1,6 +1,6 @@
 """Asks a backend for its steps, or says why it cannot run a job."""
 
-from infersweep.backend import Backend, Request
+from infersweep.backend import Backend, Request, installed_backends
 from infersweep.digests import library_version
 from infersweep.errors import UnsupportedError
 from infersweep.gpu import this_gpu
@@ -40,7 +40,9 @@ def refusal(backend: Backend, manifest: Manifest, source: Source) -> str:
     }
     for key, value in wanted.items():
         if value not in backend.offers(key):
-            return f"{name} has no {key}={value}, only {', '.join(backend.offers(key))}."
+            others = [n for n, other in installed_backends().items() if value in other.offers(key)]
+            advice = f" Try backend={','.join(others)}." if others and key != "source" else ""
+            return f"{name} has no {key}={value}, only {', '.join(backend.offers(key))}.{advice}"
     for option in manifest.backend.options.keys() - backend.options.model_fields.keys():
         return f"{name} has no option backend.{option}."
     is_guest = backend.environment or manifest.backend.python

@@ -78,6 +78,7 @@ def against_baseline(
     agrees = [task.agreement(mine["answer"], theirs["answer"]) for mine, theirs in pairs]
     metrics["agreement"] = fmean(agrees)
     if ours.scoring.metric == "agreement":
-        return metrics | stats.retention(agrees, [1.0] * len(agrees), lossy)
+        interval = stats.retention(agrees, [1.0] * len(agrees), lossy)
+        return metrics | {name: min(1.0, value) for name, value in interval.items()}
     mine, theirs = ([pair[side]["score"] for pair in pairs] for side in (0, 1))
     return metrics | stats.retention(mine, theirs, lossy)

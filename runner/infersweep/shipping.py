@@ -77,10 +77,15 @@ def describe_pipeline(job: "Job", facts: Facts) -> None:
 
 
 def load(folder: Path) -> Predictor:
-    job, result = _usable_job(folder)
+    """A job, a sweep's winner, or an export."""
+    is_export = (folder / DESCRIPTION).exists()
+    job, result = (folder, read_result(folder)) if is_export else _usable_job(folder)
+    if not result:
+        raise InputError(f"{folder} has no result.json. Run it with its run.py.")
     backend = find_backend(result.variant.backend)
+    parts = (job, job) if is_export else (job / "convert", job / PIPELINE)
     try:
-        return Predictor(backend.session, job / "convert", job / PIPELINE)
+        return Predictor(backend.session, *parts)
     except ImportError as error:
         raise InputError(f"{error}. {install_advice(backend)}") from None
 
@@ -131,10 +136,13 @@ def _usable_job(folder: Path) -> tuple[Path, Result]:
     if (folder / "sweep.json").exists():
         results = {name: read_result(folder / name) for name in read_sweep(folder).jobs}
         winners = [name for name, result in results.items() if result and result.recommended]
+        usable = [name for name, result in results.items() if result and result.status == "ok"]
+        if not usable:
+            raise InputError(f"No job in {folder} is ok. Its results.csv says why.")
         if len(winners) != 1:
             raise InputError(
                 f"{folder} recommends {len(winners)} jobs. Name the folder of one: "
-                f"{listing(folder / name for name in winners or results)}."
+                f"{listing(folder / name for name in winners or usable)}."
             )
         folder /= winners[0]
     if not (result := read_result(folder)):
@@ -145,6 +153,6 @@ def _usable_job(folder: Path) -> tuple[Path, Result]:
         raise InputError(f"{result.job} timed training steps, and has no model that answers.")
     if not (folder / PIPELINE / DESCRIPTION).exists():
         raise InputError(
-            f"{folder} has no {PIPELINE}/{DESCRIPTION}. An export runs with its run.py."
+            f"{folder} has no {PIPELINE}/{DESCRIPTION}. Name a job's folder, not an export."
         )
     return folder, result

@@ -61,7 +61,8 @@ class Source:
 def model_name(model: Model) -> str:
     path = Path(model.source or "").expanduser().absolute()
     name = path.stem if path.suffix.lower() == ".onnx" else path.name
-    return model.name or (path.parent.name if name == "model" else name)
+    folder = path.parent.parent if path.parent.name == "onnx" else path.parent  # Optimum's layout
+    return model.name or (folder.name if name == "model" else name)
 
 
 def descriptions(folder: Path | None, with_code: bool = False) -> list[Path]:
@@ -82,11 +83,17 @@ def resolve_source(model: Model, *, with_weights: bool = True) -> Source:
             "Name a model: model.source=HUB_ID, FOLDER or FILE.onnx, a preset such as "
             "model=distilbert_sst2, or experiment=demo."
         )
+    if model.source.startswith(hub.FILE):
+        owner, name, file = (*model.source.removeprefix(hub.FILE).split("/", 2), "", "")[:3]
+        snapshot = hub.download_onnx(f"{owner}/{name}", model.revision, file, _DOWNLOADED)
+        return _onnx(snapshot / file, model)
     if not _is_local(model.source):
         wanted = (SAFE_WEIGHTS, *_DOWNLOADED) if with_weights else _DOWNLOADED
         snapshot = hub.download("model.source", model.source, model.revision, wanted)
         if with_weights and model.trust and not any(snapshot.glob(SAFE_WEIGHTS)):
             hub.download("model.source", model.source, snapshot.name, [PICKLED_WEIGHTS])
+        if not any(snapshot.glob(SAFE_WEIGHTS)):
+            hub.refuse_onnx_only(model.source, snapshot.name)
         return _checkpoint(snapshot, model, snapshot.name, with_weights)
     path = Path(model.source).expanduser().absolute()
     if not path.exists():
@@ -131,6 +138,11 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
     if not weights and (file := next(folder.glob("*.onnx"), None)):
         raise InputError(f"{model.source} holds no checkpoint; name the file: model.source={file}")
     config = _read_config(folder)
+    if "pretrained_cfg" in config:
+        raise InputError(
+            f"{model.source} is a timm checkpoint. Export it to ONNX, and give that file with "
+            "model.task=image-classification and model.image."
+        )
     if with_weights and not weights:
         advice = (
             " Weights in a pytorch_model.bin are a pickle, which can run code: if it has one and "
@@ -148,6 +160,12 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
     task = _named_task(model) or inferred_task(config)
     if not (task or with_weights) and "vocab_size" in config:  # any text model has an encoder
         task = "feature-extraction"
+    is_for_images = "image_size" in config or "num_channels" in config
+    if is_for_images and "vocab_size" not in config and task != "image-classification":
+        raise InputError(
+            f"{model.source} is an image model with no classifier. Export it to ONNX, and give "
+            "that file; it can be scored on .npz files of its inputs."
+        )
     if not task or task == "tensors":
         architecture = (config.get("architectures") or ["of no stated architecture"])[0]
         raise InputError(

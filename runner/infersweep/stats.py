@@ -50,7 +50,7 @@ def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -
     if not theirs.any():
         return {}
     ratio = ours.sum() / theirs.sum()
-    unseen = 2 if lossy or (ours != theirs).any() else 0
+    unseen = 2 if lossy or not np.allclose(ours, theirs, rtol=0, atol=1e-3) else 0
     margin = ndtri(0.975) * np.sqrt(np.square(ours - ratio * theirs).sum() + unseen) / theirs.sum()
     return _interval("retention", ratio, max(0, ratio - margin), ratio + margin)
 

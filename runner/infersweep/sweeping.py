@@ -25,6 +25,8 @@ class Outcome:
     verdicts: list["Verdict"]
     interrupted: bool
     tracking_error: str
+    models: Sequence[str]
+    """Their addresses in MLflow."""
 
 
 def run_sweep(overrides: Sequence[str]) -> Outcome:
@@ -41,22 +43,24 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
                 raise
             stop = error  # what has finished is still judged and logged
 
-        from infersweep.finish import finish, track
+        from infersweep.finish import Tracked, finish, track
 
         folder, store = runner.started[0].output_dir, runner.started[0].mlflow
 
-        def conclude(whole: bool) -> tuple[list["Verdict"], str]:
+        def conclude(whole: bool) -> tuple[list["Verdict"], Tracked]:
             with locked(folder):
                 verdicts = finish(folder)
-                return verdicts, track(store, trackers, folder, verdicts, whole) if verdicts else ""
+                return verdicts, track(
+                    store, trackers, folder, verdicts, whole
+                ) if verdicts else Tracked()
 
         try:
-            verdicts, problem = conclude(whole=stop is None)
+            verdicts, tracked = conclude(whole=stop is None)
         except KeyboardInterrupt:  # runs would stay RUNNING; a second interruption does leave
-            verdicts, problem = conclude(whole=stop is None)
+            verdicts, tracked = conclude(whole=stop is None)
     if isinstance(stop, Exception):
         raise stop
-    return Outcome(folder, verdicts, stop is not None, problem)
+    return Outcome(folder, verdicts, stop is not None, *tracked)
 
 
 @dataclass

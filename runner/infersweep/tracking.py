@@ -68,7 +68,8 @@ def check_experiment(uri: str, name: str) -> None:
 
 def log_sweep(
     uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], status: str, with_models: bool
-) -> None:
+) -> list[str]:
+    """Gives the addresses of the models."""
     client, experiment = open_experiment(uri, name)
     sweep = read_sweep(folder).id
     earlier: dict[str, Any] = {}
@@ -104,8 +105,8 @@ def log_sweep(
         raise
     finally:
         client.set_terminated(parent, status)
-    for run, job in winners if with_models else ():  # last, since a large upload may fail
-        _log_model(client, run, job)
+    # Last, since a large upload may fail.
+    return [_log_model(client, run, job) for run, job in winners if with_models]
 
 
 def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
@@ -151,10 +152,10 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     client.set_tag(run_id, _LOGGED, content)
 
 
-def _log_model(client: Any, run: Any, folder: Path) -> None:
+def _log_model(client: Any, run: Any, folder: Path) -> str:
     """Its export, which `mlflow.pyfunc.load_model("runs:/RUN_ID/model")` opens."""
     if _MODEL in run.data.tags:
-        return
+        return str(run.data.tags[_MODEL])
     mlflow.set_tracking_uri(client.tracking_uri)
     mlflow.set_experiment(experiment_id=run.info.experiment_id)
     with TemporaryDirectory(dir=folder) as scratch:
@@ -171,3 +172,4 @@ def _log_model(client: Any, run: Any, folder: Path) -> None:
             pip_requirements=str(export / "requirements.txt"),
         )
     client.set_tag(run.info.run_id, _MODEL, logged.model_uri)
+    return str(logged.model_uri)

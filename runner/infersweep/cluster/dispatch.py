@@ -11,7 +11,7 @@ from infersweep.attempt import bare_result
 from infersweep.cluster.baselines import collect_baseline
 from infersweep.cluster.launcher import Launcher
 from infersweep.cluster.node import Ticket
-from infersweep.errors import InputError, without_secrets
+from infersweep.errors import InputError, in_brief, without_secrets
 from infersweep.machine import locked
 from infersweep.manifest import Mlflow
 from infersweep.orders import Order
@@ -40,7 +40,7 @@ def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> Non
         except InputError as error:
             errors[job] = str(error)
         except Exception as error:
-            said = without_secrets(" ".join(str(error).split()))[:400]
+            said = in_brief(without_secrets(str(error)))
             errors[job] = f"Its worker died or did not start. The launcher said: {said}"
         return job
 

@@ -21,7 +21,9 @@ class Classifier(Pipeline):
         elif self.options["activation"] == "sigmoid":
             scores = 0.5 + 0.5 * np.tanh(output / 2)
         top = np.argsort(-output, kind="stable")[:5]
-        answer = int(top[0]) if self.options["chooses_one"] else scores.tolist()
+        # A lone score is there to rank by, and a sigmoid would hide its errors at either end.
+        numbers = output if len(output) == 1 else scores
+        answer = int(top[0]) if self.options["chooses_one"] else numbers.tolist()
         return answer, {"top": top.tolist(), "probabilities": scores[top].tolist()}
 
     def present(self, prediction: Prediction) -> Any:

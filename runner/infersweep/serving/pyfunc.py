@@ -1,5 +1,6 @@
 """Opens an export as an MLflow model. MLflow imports a copy of this file, on its own."""
 
+import re
 import sys
 from collections.abc import Mapping
 from importlib import import_module
@@ -9,6 +10,8 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
+
+_SECOND = re.compile(r"context|passage|document|hypothesis|pair|2$|_b$", re.IGNORECASE)
 
 
 class _Model:
@@ -21,16 +24,29 @@ class _Model:
             given = {self.names[0]: given}
         if isinstance(given, Mapping) and given.keys() & self.names:
             return self.predictor(given)
-        if isinstance(given, Mapping):
-            rows = list(zip(*(np.atleast_1d(column) for column in given.values()), strict=True))
-        elif hasattr(given, "itertuples"):  # a DataFrame
-            rows = list(given.itertuples(index=False))
+        if hasattr(given, "to_dict") and given.ndim == 2:  # a DataFrame
+            rows = given.to_dict("records")
+        elif isinstance(given, Mapping):
+            columns = (np.atleast_1d(np.array(column, object)) for column in given.values())
+            rows = [dict(zip(given, row, strict=True)) for row in zip(*columns, strict=True)]
         else:
-            rows = list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
-        examples = [row if isinstance(row, list | tuple | np.ndarray) else [row] for row in rows]
-        if any(len(example) not in (1, 2) for example in examples):
-            raise ValueError("Give one column of texts or images, or two: a text and its context.")
-        return [self.predictor.answer(*example) for example in examples]
+            rows = (
+                list(given)
+                if np.iterable(given) and not isinstance(given, str | bytes)
+                else [given]
+            )
+        return [self.predictor.answer(*_example(row)) for row in rows]
+
+
+def _example(row: Any) -> list[Any]:
+    if isinstance(row, Mapping):
+        row = [row[name] for name in sorted(row, key=lambda name: bool(_SECOND.search(str(name))))]
+    parts = list(row) if isinstance(row, list | tuple | np.ndarray) else [row]
+    if len(parts) not in (1, 2):
+        raise ValueError("Give one column of texts or images, or two: a text and its context.")
+    if any(part is None or isinstance(part, float) for part in parts):
+        raise ValueError(f"A row has no text or image in one of its columns: {parts!r:.80}")
+    return parts
 
 
 def _load_pyfunc(export: str) -> _Model:

@@ -7,7 +7,7 @@ from infersweep.tasks.embeddings import Embeddings
 from infersweep.tasks.image_classification import ImageClassification
 from infersweep.tasks.question_answering import QuestionAnswering
 from infersweep.tasks.tensors import Tensors
-from infersweep.tasks.text_classification import TextClassification
+from infersweep.tasks.text_classification import TextClassification, TextScoring
 from infersweep.tasks.token_classification import TokenClassification
 from infersweep.tasks.training import TextTraining
 
@@ -26,5 +26,7 @@ def task_for(
     if trains:
         return TextTraining(source, model, dataset or Dataset())
     if source.task in _TASKS:
-        return _TASKS[source.task](source, model)
+        task = _TASKS[source.task](source, model)
+        gives_a_score = isinstance(task, TextClassification) and task.own_class_count() == 1
+        return TextScoring(source, model) if gives_a_score else task
     return Tensors(source, model, dataset)

@@ -68,7 +68,14 @@ class Labelled(Task):
 class Classifier(Labelled):
     def options(self) -> dict[str, Any]:
         activation = "softmax" if self.chooses_one else "sigmoid"
-        is_regression = self.source.config.get("problem_type") == "regression"
+        config = self.source.config  # a CrossEncoder names its activation in one of two places
+        own = (
+            config.get("sentence_transformers"),
+            config.get("sbert_ce_default_activation_function"),
+        )
+        is_regression = config.get("problem_type") == "regression" or (
+            not self.chooses_one and "Identity" in str(own)
+        )
         if is_regression or (self.source.header and self.source.header.gives_probabilities):
             activation = "none"
         return super().options() | {"activation": activation, "chooses_one": self.chooses_one}

@@ -6,20 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
 from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import TensorSpec
 from infersweep.source import Source
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.tables import TEXT_COLUMNS, Columns, Row, read_table, text_of
+from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
+from infersweep.tasks.tables import read_table
 from infersweep.tasks.text import TextTask
-
-_COLUMNS = Columns(
-    TEXT_COLUMNS.inputs,
-    labels=("score", "similarity", "similarity_score", "label", "relatedness_score"),
-    without_header=("sentence1", "sentence2", "score"),  # as the STS benchmark is published
-)
 
 
 class Embeddings(TextTask):
@@ -54,26 +48,14 @@ class Embeddings(TextTask):
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
-        rows = read_table(dataset, _COLUMNS)
-        texts = [row.texts for row in rows]
-        if rows[0].label is None or len(texts[0]) == 1:
-            return Examples(texts)
-        scores = [_score(row) for row in rows]
-        if len(set(scores)) < 2:
-            raise InputError(f"{dataset.path}: all pairs have one score, so they cannot be ranked.")
-        return Examples(texts, scores)
+        rows = read_table(dataset, SCORED_COLUMNS)
+        is_single = len(rows[0].texts) == 1
+        return (
+            Examples([row.texts for row in rows]) if is_single else scored_examples(rows, dataset)
+        )
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
-        from scipy.stats import rankdata, zscore
-
-        x, y = (
-            np.nan_to_num(zscore(rankdata(v))) for v in ([p.answer for p in predictions], labels)
-        )
-        spearman = float(np.mean(x * y))
-        # Linearised, a correlation is a mean, whose paired interval is known.
-        return Grades(
-            {"spearman": spearman}, (x * y + spearman * (1 - (x * x + y * y) / 2)).tolist()
-        )
+        return spearman_grades(predictions, labels)
 
     def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
         """Pooling averages much of the tokens' error away."""
@@ -94,13 +76,3 @@ def _modes(config: dict[str, Any]) -> list[str]:
         return modes
     mode = config["pooling_mode"]  # newer files name it
     return [{"cls": "cls_token", "lasttoken": "lasttoken"}.get(mode, f"{mode}_tokens")]
-
-
-def _score(row: Row) -> float:
-    text = text_of(row.label, row.place)
-    try:
-        if np.isfinite(score := float(text.replace(",", "."))):
-            return score
-    except ValueError:
-        pass
-    raise InputError(f"{row.place}: the score {text!r} is no number.")

@@ -49,6 +49,8 @@ TEXT_COLUMNS = Columns(
         ("premise", "hypothesis"),
         ("question1", "question2"),
         ("question", "sentence"),
+        ("query", "passage"),
+        ("query", "document"),
         ("text", "text_pair"),
         ("text1", "text2"),
         ("text_a", "text_b"),
@@ -104,7 +106,8 @@ def read_table(dataset: Dataset, columns: Columns) -> list[Row]:
         expected = listing((" with ".join(group) for group in reversed(columns.inputs)), 7)
         raise InputError(
             f"{dataset.path} has no input column. Its header has {listing(n[:30] for n in names)}; "
-            f"expected one of: {expected}. Name yours with dataset.input_columns=NAME."
+            f"expected one of: {expected}. Name yours with dataset.input_columns=NAME"
+            + (", or for a pair 'dataset.input_columns=[A,B]'." if columns.inputs[0][1:] else ".")
         )
     label = _label_column(dataset, [name for name in names if name not in inputs], columns)
     for name in inputs:

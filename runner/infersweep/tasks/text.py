@@ -42,6 +42,11 @@ class TextTask(Task):
                 "has one such input, and may have others named like a mask, segments or positions. "
                 "To run it on plain tensors, set model.task=tensors."
             )
+        if (ids := self.inputs[self.names["input_ids"]]).dims and len(ids.dims) > 2:
+            raise InputError(
+                f"{source.task} is a task for texts, and {self.names['input_ids']} is "
+                f"{ids.describe()}. Set model.task=tensors, and score it on .npz files."
+            )
         # Without a mask the model would read padding, unless its fixed length always has some.
         is_fixed = bool(self.inputs[self.names["input_ids"]].fixed(1))
         self.pads_rows = is_fixed or "attention_mask" in self.names

@@ -1,11 +1,12 @@
-"""Classifies single texts or pairs."""
+"""Classifies single texts or pairs, or gives each a score."""
 
 from collections.abc import Sequence
 
 from infersweep.manifest import Dataset
-from infersweep.serving.pipeline import Prediction
-from infersweep.tasks.base import Examples
+from infersweep.serving.pipeline import Outputs, Prediction
+from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.classification import Classifier
+from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
 from infersweep.tasks.tables import TEXT_COLUMNS, read_table
 from infersweep.tasks.text import TextTask
 
@@ -24,3 +25,19 @@ class TextClassification(Classifier, TextTask):
 
         answers = [prediction.answer for prediction in predictions]
         return {"f1": float(f1_score(labels, answers, average="macro"))}
+
+
+class TextScoring(TextClassification):
+    """A model with one output, such as a reranker."""
+
+    main_metric = "spearman"
+
+    def read(self, dataset: Dataset) -> Examples:
+        self.require_pipeline()
+        return scored_examples(read_table(dataset, SCORED_COLUMNS), dataset)
+
+    def grade(self, predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
+        return spearman_grades(predictions, labels)
+
+    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+        return 1 - self.agreement(ours[0].ravel(), exact[0].ravel())

@@ -1,0 +1,46 @@
+"""Grades models that give a number by how they rank the examples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from infersweep.errors import InputError
+from infersweep.manifest import Dataset
+from infersweep.serving.pipeline import Prediction
+from infersweep.tasks.base import Examples, Grades
+from infersweep.tasks.tables import TEXT_COLUMNS, Columns, Row, text_of
+
+SCORED_COLUMNS = Columns(
+    TEXT_COLUMNS.inputs,
+    labels=("score", "similarity", "similarity_score", "label", "relatedness_score", "relevance"),
+    without_header=("sentence1", "sentence2", "score"),  # as the STS benchmark is published
+)
+
+
+def scored_examples(rows: Sequence[Row], dataset: Dataset) -> Examples:
+    texts = [row.texts for row in rows]
+    if rows[0].label is None:
+        return Examples(texts)
+    scores = [_score(row) for row in rows]
+    if len(set(scores)) < 2:
+        raise InputError(f"{dataset.path}: all rows have one score, so they cannot be ranked.")
+    return Examples(texts, scores)
+
+
+def spearman_grades(predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
+    from scipy.stats import rankdata, zscore
+
+    x, y = (np.nan_to_num(zscore(rankdata(v))) for v in ([p.answer for p in predictions], labels))
+    spearman = float(np.mean(x * y))
+    # Linearised, a correlation is a mean, whose paired interval is known.
+    return Grades({"spearman": spearman}, (x * y + spearman * (1 - (x * x + y * y) / 2)).tolist())
+
+
+def _score(row: Row) -> float:
+    text = text_of(row.label, row.place)
+    try:
+        if np.isfinite(score := float(text.replace(",", "."))):
+            return score
+    except ValueError:
+        pass
+    raise InputError(f"{row.place}: the score {text!r} is no number.")
