@@ -17,7 +17,7 @@ def download(
     name: str,
     revision: str | None,
     patterns: Sequence[str],
-    skipped: str = _OTHER_FOLDERS,
+    skipped: str | None = _OTHER_FOLDERS,
 ) -> Path:
     """The snapshot's folder, whose name is its commit."""
     from huggingface_hub import snapshot_download
@@ -34,7 +34,7 @@ def download(
 def download_onnx(name: str, revision: str | None, file: str, beside: Sequence[str]) -> Path:
     snapshot = download("model.source", name, revision, beside)
     if file.endswith(".onnx"):  # with its side file, under any of the usual names
-        download("model.source", name, snapshot.name, [f"{glob.escape(file)}*"], skipped="")
+        download("model.source", name, snapshot.name, [f"{glob.escape(file)}*"], skipped=None)
     if not (file.endswith(".onnx") and (snapshot / file).is_file()):
         raise InputError(f"{name} has no ONNX file {file}. Write {FILE}OWNER/NAME/FILE.onnx")
     return snapshot
