@@ -24,7 +24,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-real: setup mindspore-env training-env
-	$(BIN)/pytest -m 'real and not slow' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'real and not slow' $(ARGS)
 
 test-slow: setup
 	INFERSWEEP_TEST_KILLS=20 $(BIN)/pytest -m real -k 'slow or killed_at_any' $(ARGS)

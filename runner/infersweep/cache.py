@@ -49,6 +49,10 @@ def build(step: Step, cache_dir: Path, execute: Callable[[Call], Reply]) -> Arti
     return Artifact(home / "done" / "files", entry.facts, entry.seconds)
 
 
+def is_built(step: Step, cache_dir: Path) -> bool:
+    return bool(read_entry(cache_dir / STEPS / step.digest))
+
+
 def read_entry(home: Path) -> Entry | None:
     """A missing or damaged entry is a miss."""
     try:
@@ -69,8 +73,8 @@ def _make(
     folders = {name: artifact.folder for name, artifact in inputs.items()}
     arguments = {"out": out, **step.arguments, **folders, **step.context}
     try:
-        alone = step.alone or step.search
-        reply = execute(Call(step.worker, step.function, arguments, alone, endless=step.search))
+        alone, measures = step.alone or step.search, step.measures or step.search
+        reply = execute(Call(step.worker, step.function, arguments, alone, step.search, measures))
         facts = Facts()
         for artifact in inputs.values():
             facts = facts.then(artifact.facts)

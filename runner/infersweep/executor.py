@@ -64,6 +64,7 @@ def session_step(function: str, request: Request, built: Step, **more: Any) -> S
         backend.worker,
         (*backend.versions(request.manifest), "numpy", *request.task.libraries),
         code=(backend.session,),
+        measures=True,
     )
 
 

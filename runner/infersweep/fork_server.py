@@ -14,6 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from infersweep.allocator import with_quick_memory
 from infersweep.isolation import describe, isolated
 from infersweep.serving.host import hiding
 from infersweep.workers import Imported
@@ -42,14 +43,15 @@ def serve(control: socket.socket) -> None:
 
 def _receive(parent: Connection) -> Callable[[], object]:
     _redirect_output(parent.recv())
-    name, arguments = parent.recv()
+    name, arguments, measures = parent.recv()
     print(f"--- {name}", flush=True)
     for key, value in arguments.items():
         if isinstance(value, Imported):
             with hiding(value.without) if value.without else nullcontext():
                 found = pkgutil.resolve_name(value.name)
             arguments[key] = partial(found, **value.keywords) if value.keywords else found
-    return partial(pkgutil.resolve_name(name), **arguments)
+    work = partial(pkgutil.resolve_name(name), **arguments)
+    return work if measures else partial(with_quick_memory, work)
 
 
 def _supervise(work: Callable[[], object], parent: Connection) -> None:

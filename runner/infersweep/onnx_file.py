@@ -3,7 +3,6 @@
 import mmap
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,9 @@ from google.protobuf.message import DecodeError, Message
 
 from infersweep.errors import InputError
 from infersweep.serving.tensors import TensorSpec
+from infersweep.source import OnnxHeader
 
 _LARGE = 4096  # bytes
-
-
-@dataclass(frozen=True)
-class OnnxHeader:
-    inputs: dict[str, TensorSpec]
-    outputs: dict[str, TensorSpec]
-    opsets: dict[str, int]
-    layers: tuple[str, ...]
-    operators: Counter[str]
-    side_files: tuple[Path, ...]
-    index_limits: dict[str, int]
-    gives_probabilities: bool
-
-    @property
-    def is_convolutional(self) -> bool:
-        return self.operators["Conv"] > self.operators["MatMul"]
 
 
 def read_onnx(path: Path) -> OnnxHeader:

@@ -1,6 +1,8 @@
 """Takes a job to where it can be timed: built, checked against the source, and scored."""
 
 import shutil
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -8,10 +10,10 @@ from tempfile import NamedTemporaryFile
 import yaml
 
 from infersweep import verify
-from infersweep.attempt import Attempt
-from infersweep.cache import link_files
+from infersweep.attempt import Attempt, bare_result
+from infersweep.cache import is_built, link_files
 from infersweep.errors import InfersweepError, JobError, MismatchError
-from infersweep.executor import Executor, probe_step, session_step
+from infersweep.executor import Executor, probe_step, session_arguments, session_step
 from infersweep.files import write_whole
 from infersweep.manifest import PLACES
 from infersweep.plan import Job
@@ -36,6 +38,21 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
     except JobError as error:
         attempt.error = error
     return attempt
+
+
+def preload(jobs: Sequence[Job], workers: Workers) -> None:
+    """Imports what will be needed, while the checks and the first builds leave a core idle."""
+    needed: dict[str, list[str]] = defaultdict(list)
+    for job in {bare_result(job).variant: job for job in jobs}.values():
+        with suppress(JobError):
+            last = plan_build(job.request)
+            for step in last.chain() if not is_built(last, job.manifest.cache_dir) else ():
+                if not is_built(step, job.manifest.cache_dir):
+                    needed[step.worker].append(step.function)
+            loader = session_arguments(job.request)["loader"]
+            needed[job.backend.worker] += ["infersweep.sessions", loader.name]
+    for worker, names in needed.items():
+        workers.preload(worker, *names)
 
 
 def start_early(job: Job, workers: Workers, progress: Progress) -> None:

@@ -32,6 +32,7 @@ def run(
     ):
         also_checked = aside.apply_async(also_check)
         aside.apply_async(prepare.start_early, [jobs[-1], workers, progress])
+        prepare.preload(jobs, workers)
         begun = pool.imap(lambda job: prepare.begin(job, workers, progress), jobs)
         attempts = {attempt.job.name: attempt for attempt in begun}
         also_checked.get()

@@ -1,18 +1,17 @@
 """Finds the model that a manifest names: on the Hub, in a folder, or in an ONNX file."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from infersweep import hub
 from infersweep.digests import digest, digest_files
 from infersweep.errors import InputError, suggest
 from infersweep.manifest import Model
-
-if TYPE_CHECKING:
-    from infersweep.onnx_file import OnnxHeader
+from infersweep.serving.tensors import TensorSpec
 
 SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 _DESCRIPTIONS = (
@@ -35,6 +34,24 @@ _OTHER_NAMES = {"sentence-similarity": "feature-extraction", "ner": "token-class
 
 
 @dataclass(frozen=True)
+class OnnxHeader:
+    """What an ONNX file declares. It is here so that a worker gets it without importing onnx."""
+
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    opsets: dict[str, int]
+    layers: tuple[str, ...]
+    operators: Counter[str]
+    side_files: tuple[Path, ...]
+    index_limits: dict[str, int]
+    gives_probabilities: bool
+
+    @property
+    def is_convolutional(self) -> bool:
+        return self.operators["Conv"] > self.operators["MatMul"]
+
+
+@dataclass(frozen=True)
 class Source:
     kind: Literal["checkpoint", "onnx"]
     path: Path
@@ -46,7 +63,7 @@ class Source:
     described_in: Path | None = None
     """The folder of its tokenizer or image processor."""
     commit: str | None = None
-    header: "OnnxHeader | None" = None
+    header: OnnxHeader | None = None
 
     @cached_property
     def content(self) -> str:

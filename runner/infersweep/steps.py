@@ -63,6 +63,8 @@ class Step:
     """A search times candidates: it has the machine alone, and no time limit."""
     alone: bool = False
     """Nothing else of ours may run meanwhile."""
+    measures: bool = False
+    """Its time or memory is a result."""
 
     @cached_property
     def digest(self) -> str:

@@ -33,6 +33,7 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
     dated = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
     stop: BaseException | None = None
     with Workers() as trackers:
+        trackers.preload("mlflow", "infersweep.tracking")  # beside our own imports
         try:
             with Progress() as progress, Workers() as workers:
                 runner = _Runner(workers, trackers, progress)

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlflow
+import mlflow.store.tracking.sqlalchemy_store  # once in the fork server, and not in each call
 import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag

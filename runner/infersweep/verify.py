@@ -24,7 +24,8 @@ def run_source(executor: Executor, shapes: Shapes) -> Path:
     try:
         plain = job.manifest.plain(name).replace(profile=False, device="cpu")
         request = replace(job.request, manifest=plain)
-        probe = probe_step(request, plan_build(request), shapes)
+        # Beside an export, its spinning threads would slow both several times over.
+        probe = replace(probe_step(request, plan_build(request), shapes), alone=True)
         return executor.build(probe, "running source").folder
     except (JobError, OSError) as error:
         cause = f"{job.cohort.model} does not run on {name} at input_shape {job.cohort.input_shape}"

@@ -29,7 +29,7 @@ QUIET_LIBRARIES = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_SECONDS_TO_DIE = 5
+_SECONDS_TO_DIE, _SECONDS_TO_IMPORT = 5, 600
 
 OnProgress = Callable[[str, int, int], None]
 
@@ -55,6 +55,8 @@ class Call:
     """Nothing else of ours may run meanwhile."""
     endless: bool = False
     """The job's time limit does not apply."""
+    measures: bool = True
+    """Its time or memory is a result, so it gets the allocator that any process has."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,20 @@ class Workers:
             raise outcome
         return Reply(outcome, time.monotonic() - start)
 
+    def preload(self, worker: str, *names: str) -> None:
+        """Has the fork server import these in the background. A later call reports any failure."""
+
+        def load() -> None:
+            imports = {str(number): Imported(name) for number, name in enumerate(names)}
+            with suppress(Exception):
+                self.call(
+                    Call(worker, f"{__name__}:_nothing", imports),
+                    Path(os.devnull),
+                    _SECONDS_TO_IMPORT,
+                )
+
+        threading.Thread(target=load, daemon=True).start()
+
     def _connect(self, worker: str) -> tuple["_Server", socket.socket]:
         with self._lock:
             if self._closed:
@@ -114,6 +130,10 @@ class Workers:
             return self._servers[worker], ours
 
 
+def _nothing(**_: object) -> None:
+    pass
+
+
 def _ask(
     channel: socket.socket, call: Call, log: Path, timeout: float | None, report: OnProgress | None
 ) -> object:
@@ -121,7 +141,7 @@ def _ask(
     try:
         with Connection(os.dup(channel.fileno())) as connection:
             connection.send(log)
-            connection.send((call.function, call.arguments))
+            connection.send((call.function, call.arguments, call.measures))
             while connection.poll(deadline and max(0, deadline - time.monotonic())):
                 kind, content = connection.recv()
                 if kind == "done":
