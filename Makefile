@@ -26,7 +26,7 @@ test: setup
 test-real: setup mindspore-env training-env
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'real and not slow' $(ARGS)
 
-test-slow: setup
+test-slow: setup mindspore-env
 	INFERSWEEP_TEST_KILLS=20 $(BIN)/pytest -m real -k 'slow or killed_at_any' $(ARGS)
 
 lint: setup

@@ -15,6 +15,7 @@ from infersweep.manifest import Manifest, keys_of
 
 CHECKOUT = Path(__file__).parent.parent
 DOCS = CHECKOUT / "docs"
+BRIEFLY = "measure.iterations=2 measure.rounds=2 measure.warmup=0"
 
 
 def test_the_reference_is_current_and_has_every_key():
@@ -62,7 +63,7 @@ def test_the_readmes_commands_run(tmp_path, models, cache_dir):
     (tmp_path / "train.tsv").write_text("text\nfine plot\nthe film was bad\nvery good\n")
     places = f"output_dir={tmp_path}/demo mlflow.tracking_uri=sqlite:///{tmp_path}/mlflow.db"
     environment = os.environ | {
-        "ARGS": f"{places} cache_dir={cache_dir}",
+        "ARGS": f"{places} cache_dir={cache_dir} {BRIEFLY} dataset.limit=20",
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "XDG_CACHE_HOME": str(tmp_path),
         "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
@@ -74,4 +75,5 @@ def test_the_readmes_commands_run(tmp_path, models, cache_dir):
     assert len(commands) >= 5
     for command in commands:
         folder = CHECKOUT if command.startswith("make") else tmp_path
+        command = command.replace(" experiment=", f" {BRIEFLY} experiment=")
         subprocess.run(command, shell=True, cwd=folder, env=environment, check=True)

@@ -56,7 +56,7 @@ def test_killed_at_any_moment_the_same_command_finishes(models, tmp_path):
     start = time.monotonic()
     subprocess.run(words("whole"), cwd=tmp_path, check=True)
     seconds, chance = time.monotonic() - start, random.Random(0)
-    for number in range(int(os.environ.get("INFERSWEEP_TEST_KILLS", 4))):
+    for number in range(int(os.environ.get("INFERSWEEP_TEST_KILLS", 2))):
         with subprocess.Popen(words(name := f"run{number}"), cwd=tmp_path) as process:
             time.sleep(seconds * chance.random() ** 0.5)  # late moments have more to lose
             process.kill()

@@ -28,7 +28,15 @@ def home(tmp_path_factory):
 
 
 def install(home, *what):
-    command = [home / "bin/pip", "install", "--quiet", "-c", CHECKOUT / "constraints.txt", *what]
+    command = [
+        home / "bin/pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "-c",
+        CHECKOUT / "constraints.txt",
+        *what,
+    ]
     subprocess.run(command, check=True)
 
 

@@ -43,10 +43,10 @@ def test_it_is_checked_scored_and_shipped_like_any_job(sweep, models, tmp_path):
     assert (done.returncode, "Set INFERSWEEP_PYTHON" in done.stderr) == (2, True)
 
 
-def test_calls_are_timed_there_and_not_over_the_pipe(sweep, dense, monkeypatch):
+def test_calls_are_timed_there_and_not_over_the_pipe(sweep, dense):
     results = sweep(*dense, OTHER, "measure.iterations=200", "measure.rounds=2", quick=False)
     ours = results["onnxruntime"].metrics["latency_min_ms"]
-    assert other(results).metrics["latency_min_ms"] < 10 * ours  # a message takes 50 times that
+    assert other(results).metrics["latency_min_ms"] < 10 * ours  # a message costs far more
 
 
 def test_a_crash_there_costs_one_row(sweep, dense):
@@ -73,7 +73,7 @@ def test_a_loaded_model_outlives_a_bad_input_and_reports_its_own_end(sweep, dens
         (["backend=mindspore_lite"], "Run `make mindspore-env`"),
         (["backend=onnxruntime_training", "measure.scope=training_step"], "`make training-env`"),
         (["backend.python={tmp}/bare"], "lacks onnxruntime, numpy"),
-        (["backend.python=/bin/true"], "is no Python"),
+        (["backend.python=/bin/true"], "no Python at /bin/true"),
         ([OTHER, "measure.scope=pipeline"], "another interpreter than the pipeline"),
         ([OTHER, "profile=true"], "cannot time its operators"),
     ],

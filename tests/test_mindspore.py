@@ -66,6 +66,7 @@ def test_the_real_conversion_for_ascend_says_what_is_missing(sweep, tmp_path):
     assert (result.status, "CANN" in result.reason) == ("unsupported", True)
 
 
+@pytest.mark.slow
 def test_resnet50_on_imagenet(sweep, data):
     images = f"dataset.path={data}/imagenet/val.csv", "dataset.limit=200"
     result = sweep("model=resnet50", ON_IT, *images)["mindspore_lite"]

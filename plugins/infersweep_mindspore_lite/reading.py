@@ -7,7 +7,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from infersweep.errors import InputError
+from infersweep.errors import InputError, in_brief
 from infersweep.manifest import MAX_GEARS, Manifest, validate
 from infersweep.serving.tensors import Shape, Shapes, format_shape
 from infersweep.shapes import OPEN, UNNAMED, parse_shapes
@@ -113,7 +113,7 @@ def _sections(path: Path) -> Sections:
     except UnicodeError:
         raise InputError("It is not UTF-8. Save it as that.") from None
     except configparser.Error as error:
-        raise InputError(" ".join(str(error).split())[:300]) from None
+        raise InputError(in_brief(error)) from None
     if not parser.has_section(SECTION) or not parser[SECTION]:
         raise InputError(f"It has no settings under [{SECTION}].")
     return {name: dict(parser[name]) for name in parser.sections()}

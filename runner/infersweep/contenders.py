@@ -36,7 +36,8 @@ def _variants(plain: Manifest, backend: Backend, task: Task, cpu: Cpu | None) ->
     if task.trains or not plain.dataset.path:  # nothing lossy could be recommended
         return
     if plain.device != "cpu":
-        yield from [plain.replace(precision="fp16")] * ("fp16" in backend.offers("precision"))
+        if "fp16" in backend.offers("precision"):
+            yield plain.replace(precision="fp16")
         return
     recipes = (
         ["auto", "static_int8", "dynamic_int8"] if plain.calibration.path else ["dynamic_int8"]

@@ -54,17 +54,20 @@ def refusal(backend: Backend, manifest: Manifest, source: Source) -> str:
 
 
 def missing_library(backend: Backend, manifest: Manifest) -> str:
-    missing = [name for name, version in backend.versions(manifest).items() if not version]
+    """Which one it lacks where its sessions run, and how to get that."""
+    if not (missing := [name for name, found in backend.versions(manifest).items() if not found]):
+        return ""
     if interpreter := backend.interpreter(manifest):
-        problem = "is no Python" if not interpreter.version else f"lacks {', '.join(missing)}"
+        problem = f"{interpreter.path} lacks {', '.join(missing)}"
+        problem = problem if interpreter.version else f"There is no Python at {interpreter.path}"
         fix = f"Run `make {backend.environment}-env`, or name" if backend.environment else "Name"
-        return f"{interpreter.path} {problem}. {fix} another with backend.python." * bool(missing)
-    if missing and missing[0] not in backend.libraries:
-        usual = " ".join(backend.runtime_on("cpu"))
-        return (
-            f"{missing[0]} is not installed. Run: pip uninstall {usual}; pip install {missing[0]}"
+        return f"{problem}. {fix} another with backend.python."
+    advice = install_advice(backend)
+    if missing[0] not in backend.libraries:  # the device's own build
+        advice = (
+            f"Run: pip uninstall {' '.join(backend.runtime_on('cpu'))}; pip install {missing[0]}"
         )
-    return f"{missing[0]} is not installed. {install_advice(backend)}" if missing else ""
+    return f"{missing[0]} is not installed. {advice}"
 
 
 def install_advice(user: Backend | Step) -> str:

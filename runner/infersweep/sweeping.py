@@ -50,10 +50,9 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
 
         def conclude(whole: bool) -> tuple[list["Verdict"], Tracked]:
             with locked(folder):
-                verdicts = finish(folder)
-                return verdicts, track(
-                    store, trackers, folder, verdicts, whole
-                ) if verdicts else Tracked()
+                if not (verdicts := finish(folder)):
+                    return verdicts, Tracked()
+                return verdicts, track(store, trackers, folder, verdicts, whole)
 
         try:
             verdicts, tracked = conclude(whole=stop is None)
@@ -90,10 +89,8 @@ class _Runner:
 
         @contextmanager
         def claim() -> Iterator[None]:
-            identities, is_part = (
-                {job.name: job.identity for job in jobs},
-                bool(batch.searched_keys),
-            )
+            identities = {job.name: job.identity for job in jobs}
+            is_part = bool(batch.searched_keys)
             with claimed(first.output_dir, identities, is_part, continues=bool(self.started)):
                 self.started.append(first)
                 yield

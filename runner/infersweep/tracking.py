@@ -94,7 +94,8 @@ def log_sweep(
         for result in results:
             run = open_run(result.job, result.job, {"mlflow.parentRunId": parent})
             _log_job(client, run, result, folder / result.job)
-            winners += [(run, folder / result.job)] * (result.recommended and result.serves)
+            if with_models and result.recommended and result.serves:
+                winners.append((run, folder / result.job))
         # MLflow renders the description as Markdown; indented, users' text stays text.
         lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
         client.set_tag(parent, "mlflow.note.content", "\n".join(lines)[:_MAX_VALUE])
@@ -107,7 +108,7 @@ def log_sweep(
     finally:
         client.set_terminated(parent, status)
     # Last, since a large upload may fail.
-    return [_log_model(client, run, job) for run, job in winners if with_models]
+    return [_log_model(client, run, job) for run, job in winners]
 
 
 def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
@@ -119,11 +120,8 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     manifest = {key: value for key, value in manifest.items() if key != "reference"}
     parameters = dict(flatten(manifest)) | result.settings()
     if result.status != "ok" and (result.host or not result.environment):
-        del (
-            parameters["cpu"],
-            parameters["threads"],
-        )  # these are final, and a rerun may go elsewhere
-        parameters.pop("measure.threads", None)
+        for key in ("cpu", "threads", "measure.threads"):  # final, and a rerun may go elsewhere
+            parameters.pop(key, None)
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
     tags |= {"host": result.host} if result.host else {}
     # The Compare page plots the first.
