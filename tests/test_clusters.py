@@ -129,7 +129,7 @@ def test_machines_of_one_kind_rank_by_speedup_and_another_kind_is_a_cohort(sweep
         collect_baseline(out / f"onnxruntime-{level}")
     first, second = finish(out)
     assert (first.winner.job, first.winner.baseline) == ("onnxruntime-O2", "onnxruntime")
-    assert any("timed on 2 machines" in caveat for caveat in first.caveats)
+    assert any("not their milliseconds" in caveat for caveat in first.caveats)
     assert (second.winner.job, second.winner.baseline) == ("onnxruntime-exact", "onnxruntime@2")
     assert read_result(out / "onnxruntime@2").cohort.cpu == "Y"
     assert "share of the baseline" in (out / "report.html").read_text()

@@ -31,8 +31,9 @@ def judge(results: Sequence[Result]) -> list[Verdict]:
     return [_judge_cohort(cohort) for cohort in cohorts.values()]
 
 
-def hosts_of(results: Sequence[Result]) -> set[str]:
-    return {result.host for result in results if result.status == "ok"}
+def timed_apart(results: Sequence[Result]) -> bool:
+    """On a cluster each job has its own machine and moment, so only its speedup compares."""
+    return any(result.host for result in results if result.status == "ok")
 
 
 def succeeded(verdicts: Sequence[Verdict]) -> bool:
@@ -69,10 +70,10 @@ def _judge_cohort(cohort: list[Result]) -> Verdict:
             f"The machine was busy: other work took up to {busy:.0%} of a core during the timing. "
             "Run again when it is quiet."
         )
-    if len(hosts := hosts_of(results)) > 1:
+    if timed_apart(results):
         notes.append(
-            f"These jobs were timed on {len(hosts)} machines, each beside its own baseline. "
-            "Compare their speedups, not their milliseconds."
+            "Each job was timed on its node, beside a baseline of its own. Compare their speedups, "
+            "not their milliseconds."
         )
     if not ranked:
         return Verdict(

@@ -98,5 +98,6 @@ def launcher_for(asked: DictConfig, logs: Path) -> Iterator[Launcher]:
             yield Launcher(config)
         finally:
             ConfigStore.instance().repo["experiment"] = experiments
-            for pickled in logs.rglob("*.pkl"):
-                pickled.unlink(missing_ok=True)
+    # Not after an interruption: a queued job would hold its node for a minute, waiting for it.
+    for pickled in logs.rglob("*.pkl"):
+        pickled.unlink(missing_ok=True)

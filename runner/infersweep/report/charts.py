@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.judge import Verdict, hosts_of
+from infersweep.judge import Verdict, timed_apart
 from infersweep.result import Result
 from infersweep.table import ranked
 
@@ -37,7 +37,7 @@ class _Axis:
 
 def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Figure]:
     timed = ranked([result for result in verdict.results if result.status == "ok"])
-    axis = _Axis(relative=len(hosts_of(timed)) > 1)
+    axis = _Axis(relative=timed_apart(timed))
     if scored := [result for result in timed if "retention" in result.metrics]:
         yield _trade_off(scored, axis)
     if timed:
@@ -56,7 +56,7 @@ def shape_charts(verdicts: Sequence[Verdict]) -> Iterator[Figure]:
     """One for each set of cohorts that differ only in shape."""
     families: dict[Any, dict[str, dict[str, float]]] = {}
     timed = [r for verdict in verdicts for r in verdict.results if r.status == "ok"]
-    axis = _Axis(relative=len(hosts_of(timed)) > 1)
+    axis = _Axis(relative=timed_apart(timed))
     for result in timed:
         series = families.setdefault(result.cohort.replace(input_shape=""), {})
         name = "-".join(part for part in result.job.split("-") if part != result.cohort.input_shape)
