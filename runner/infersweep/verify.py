@@ -24,8 +24,9 @@ def run_source(executor: Executor, shapes: Shapes) -> Path:
     try:
         plain = job.manifest.plain(name).replace(profile=False, device="cpu")
         request = replace(job.request, manifest=plain)
-        # Beside an export, its spinning threads would slow both several times over.
-        probe = replace(probe_step(request, plan_build(request), shapes), alone=True)
+        # A checkpoint is being exported meanwhile, and its spinning threads would slow both.
+        is_exported = job.request.source.kind == "checkpoint"
+        probe = replace(probe_step(request, plan_build(request), shapes), alone=is_exported)
         return executor.build(probe, "running source").folder
     except (JobError, OSError) as error:
         cause = f"{job.cohort.model} does not run on {name} at input_shape {job.cohort.input_shape}"
