@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from infersweep import cache, pruning, steps
 from infersweep.cli import main
 from infersweep.digests import digest
+from infersweep.machine import locked
 from infersweep.steps import Step
 from infersweep.workers import Reply
 
@@ -103,3 +104,9 @@ def test_keys_are_equal_only_for_equal_settings(one, other):
     step = Step("test_cache:write", one, "any")
     assert (step.digest == replace(step, arguments=other).digest) == (one == other)
     assert step.digest == replace(step, context=other).digest
+
+
+def test_a_lock_behind_a_dangling_link_is_an_error(tmp_path):
+    (tmp_path / "steps").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(FileExistsError), locked(tmp_path / "steps/entry"):
+        pass

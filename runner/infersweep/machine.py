@@ -84,9 +84,10 @@ def locked(
     """
     mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
     while True:
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            if not across_machines:  # every user of the machine takes it, whatever our umask
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_new and not across_machines:  # every user of the machine takes it, whatever our umask
+            with suppress(PermissionError):  # another has just made it
                 folder.chmod(0o755)
         try:
             handle = (
