@@ -22,8 +22,8 @@ from infersweep.compose import compose  # noqa: E402
 from infersweep.finish import finish  # noqa: E402
 from infersweep.plan import plan  # noqa: E402
 from infersweep.progress import Progress  # noqa: E402
-from infersweep.result import claimed, write_result  # noqa: E402
-from infersweep.run import run  # noqa: E402
+from infersweep.result import write_result  # noqa: E402
+from infersweep.run import claim_for, run  # noqa: E402
 from infersweep.workers import Workers  # noqa: E402
 
 
@@ -46,9 +46,7 @@ def main(mode: str, count: str = "40") -> None:
         verdicts = []
         for folder in folders:
             jobs = plan(compose(overrides, folder))
-            run(
-                jobs, workers, Progress(), claimed(folder, {job.name: job.identity for job in jobs})
-            )
+            run(jobs, workers, Progress(), claim_for(jobs))
             verdicts += finish(folder)
         _, twins, slowed = zip(*([r.metrics for r in v.results] for v in verdicts), strict=True)
         held = sum(twin["speedup_low"] <= 1 <= twin["speedup_high"] for twin in twins)

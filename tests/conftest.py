@@ -10,8 +10,7 @@ from infersweep.compose import compose
 from infersweep.finish import finish
 from infersweep.plan import plan
 from infersweep.progress import Progress
-from infersweep.result import claimed
-from infersweep.run import run
+from infersweep.run import claim_for, run
 from infersweep.workers import QUIET_LIBRARIES, Workers
 
 # The test backend is found as any plugin is: by the entry point beside it.
@@ -53,12 +52,7 @@ def sweep(workers, cache_dir, tmp_path):
         manifests = compose([f"cache_dir={cache_dir}", *timing, *overrides], tmp_path / folder)
         jobs = plan(manifests)
         with Progress() as progress:
-            run(
-                jobs,
-                workers,
-                progress,
-                claimed(tmp_path / folder, {job.name: job.identity for job in jobs}),
-            )
+            run(jobs, workers, progress, claim_for(jobs))
         run_sweep.verdicts = finish(tmp_path / folder)
         return {result.job: result for v in run_sweep.verdicts for result in v.results}
 

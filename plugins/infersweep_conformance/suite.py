@@ -17,8 +17,8 @@ from infersweep.compose import choices, compose
 from infersweep.plan import Job, plan
 from infersweep.progress import Progress
 from infersweep.refusals import plan_build
-from infersweep.result import Result, claimed, read_result
-from infersweep.run import run
+from infersweep.result import Result, read_result
+from infersweep.run import claim_for, run
 from infersweep.steps import package_of
 from infersweep.workers import Workers
 from infersweep_conformance.models import checkpoint_source, onnx_source
@@ -67,8 +67,7 @@ class Bench:
     def sweep(self, *overrides: str) -> dict[Path, Result]:
         """The requested jobs, by folder."""
         jobs = self.plan(*overrides)
-        claim = claimed(jobs[0].manifest.output_dir, {job.name: job.identity for job in jobs})
-        run(jobs, self.workers, Progress(), claim)
+        run(jobs, self.workers, Progress(), claim_for(jobs))
         results = {job.folder: read_result(job.folder) for job in jobs}
         return {folder: result for folder, result in results.items() if result and result.requested}
 

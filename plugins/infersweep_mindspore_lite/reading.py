@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infersweep.errors import InputError, in_brief
-from infersweep.manifest import MAX_GEARS, Manifest, validate
+from infersweep.manifest import MAX_GEARS, Manifest
 from infersweep.serving.tensors import Shape, Shapes, format_shape
 from infersweep.shapes import OPEN, UNNAMED, parse_shapes
 from infersweep_mindspore_lite.ascend import (
@@ -31,10 +31,7 @@ _PRECISIONS = {mode: precision for precision, mode in MODES.items()} | {
 
 def with_config(manifest: Manifest) -> Manifest:
     """With what `backend.config_path` says. The two must agree where both speak."""
-    given = manifest.backend.options
-    options = validate(
-        AscendOptions, {k: given[k] for k in given if k in AscendOptions.model_fields}, "backend."
-    )
+    options = manifest.backend.options_as(AscendOptions)
     changes: dict[str, Any] = {}
     if path := options.config_path:
         if options.config:

@@ -14,6 +14,7 @@ from infersweep import stats
 from infersweep.digests import library_version
 from infersweep.errors import InputError, JobError
 from infersweep.executor import Executor
+from infersweep.manifest import Manifest
 from infersweep.naming import options_of
 from infersweep.plan import Job
 from infersweep.result import CHANGED, Result, Variant, write_result
@@ -24,6 +25,16 @@ from infersweep.steps import Facts, Step
 _MOST_PLOTTED = 500
 
 
+def variant_of(manifest: Manifest) -> Variant:
+    return Variant(
+        backend=manifest.backend.name,
+        optimization=manifest.optimization,
+        quantization=manifest.quantization.name,
+        precision=manifest.precision,
+        tuning_trials=manifest.tuning.trials,
+    )
+
+
 def bare_result(job: Job) -> Result:
     """What is known of a job before it runs."""
     manifest = job.manifest
@@ -32,13 +43,7 @@ def bare_result(job: Job) -> Result:
         baseline=job.baseline,
         requested=bool(job.order.requested_by),
         cohort=job.cohort,
-        variant=Variant(
-            backend=manifest.backend.name,
-            optimization=manifest.optimization,
-            quantization=manifest.quantization.name,
-            precision=manifest.precision,
-            tuning_trials=manifest.tuning.trials,
-        ),
+        variant=variant_of(manifest),
         options=options_of(manifest),
         lossy=manifest.lossy,
         goal=manifest.goal,

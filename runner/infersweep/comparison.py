@@ -91,14 +91,12 @@ def markdown(changes: Sequence[Change]) -> str:
     for change in changes:
         sides = change.old, change.new
         old, new = (side and side.metrics.get("latency_p50_ms") for side in sides)
-        if old and new and change.old and change.new:
-            ratio = _time(change.new, change.old)[0] / _time(change.old, change.new)[0]
         scores = (side and side.scoring and side.metrics.get(side.scoring.metric) for side in sides)
         rows.append(
             [
                 _text(next(side.job for side in sides[::-1] if side)),
                 *(f"{ms:.4g}" if ms else "" for ms in (old, new)),
-                f"{ratio - 1:+.1%}" if old and new else "",
+                _relative(*sides) if old and new else "",
                 *(f"{score:.4f}" if isinstance(score, float) else "" for score in scores),
                 f"**{_text(change.verdict)}**" if change.regressed else _text(change.verdict),
             ]
@@ -106,6 +104,10 @@ def markdown(changes: Sequence[Change]) -> str:
     count = sum(change.regressed for change in changes)
     lines = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([*lines, "", f"{count or 'No'} regression{'' if count == 1 else 's'}."])
+
+
+def _relative(old: Result | None, new: Result | None) -> str:
+    return f"{_time(new, old)[0] / _time(old, new)[0] - 1:+.1%}" if old and new else ""
 
 
 def _text(text: str) -> str:

@@ -107,6 +107,11 @@ class BackendChoice(Record):
     def options(self) -> dict[str, Any]:
         return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
+    def options_as(self, kind: type[R]) -> R:
+        """Those that `kind` has, checked. The rest are other backends'."""
+        own = {key: value for key, value in self.options.items() if key in kind.model_fields}
+        return validate(kind, own, prefix="backend.")
+
 
 class Quantization(Record):
     name: Literal[

@@ -18,7 +18,6 @@ from infersweep.manifest import (
     Manifest,
     Quantization,
     Tuning,
-    validate,
 )
 from infersweep.naming import job_names
 from infersweep.serving.tensors import Shapes, format_shapes
@@ -133,11 +132,10 @@ def _with_peers(manifest: Manifest) -> list[Manifest]:
 def _settled(manifest: Manifest) -> Manifest:
     """Drops what has no effect, so that equal jobs compare equal."""
     choice, quantization = manifest.backend, manifest.quantization
-    backend, options = find_backend(choice.name), choice.options
-    own = {key: value for key, value in options.items() if key in backend.options.model_fields}
-    validate(backend.options, own, prefix="backend.")
+    backend = find_backend(choice.name)
+    choice.options_as(backend.options)
     return manifest.replace(
-        backend=BackendChoice(name=choice.name, python=choice.python, **options),
+        backend=BackendChoice(name=choice.name, python=choice.python, **choice.options),
         quantization=quantization if quantization.name != "none" else Quantization(),
         calibration=manifest.calibration if quantization.calibrated else Data(),
         tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),

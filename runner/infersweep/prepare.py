@@ -10,7 +10,7 @@ from tempfile import NamedTemporaryFile
 import yaml
 
 from infersweep import verify
-from infersweep.attempt import Attempt, bare_result
+from infersweep.attempt import Attempt, variant_of
 from infersweep.cache import is_built, link_files
 from infersweep.errors import InfersweepError, JobError, MismatchError
 from infersweep.executor import Executor, probe_step, session_arguments, session_step
@@ -43,7 +43,7 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
 def preload(jobs: Sequence[Job], workers: Workers) -> None:
     """Imports what will be needed, while the checks and the first builds leave a core idle."""
     needed: dict[str, list[str]] = defaultdict(list)
-    for job in {bare_result(job).variant: job for job in jobs}.values():
+    for job in {variant_of(job.manifest): job for job in jobs}.values():
         with suppress(JobError):
             last = plan_build(job.request)
             for step in last.chain() if not is_built(last, job.manifest.cache_dir) else ():

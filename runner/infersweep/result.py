@@ -73,6 +73,11 @@ class Result(Record):
     recommended: bool = False
 
     @property
+    def timed(self) -> bool:
+        """Beside its baseline."""
+        return "speedup" in self.metrics
+
+    @property
     def baseline_ms(self) -> float:
         """The median of the baseline that was timed beside it."""
         return self.metrics["latency_p50_ms"] * self.metrics.get("speedup", 1)
@@ -144,7 +149,7 @@ def read_result(job_folder: Path) -> Result | None:
 
 
 def is_timed(job_folder: Path) -> bool:
-    return bool((result := read_result(job_folder)) and "speedup" in result.metrics)
+    return bool((result := read_result(job_folder)) and result.timed)
 
 
 def write_result(job_folder: Path, result: Result) -> None:

@@ -10,11 +10,19 @@ from infersweep.attempt import Attempt
 from infersweep.measure import in_batches, measure
 from infersweep.plan import Job
 from infersweep.progress import Progress
-from infersweep.result import is_timed
+from infersweep.result import claimed, is_timed
 from infersweep.workers import Workers
 
 _MOST_AT_ONCE = 4
 _MEMORY_FOR_A_BUILD = 8  # times the model's size
+
+
+def claim_for(
+    jobs: Sequence[Job], is_part: bool = False, continues: bool = False
+) -> AbstractContextManager[None]:
+    """On their output folder."""
+    identities = {job.name: job.identity for job in jobs}
+    return claimed(jobs[0].manifest.output_dir, identities, is_part, continues)
 
 
 def run(

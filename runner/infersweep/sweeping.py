@@ -77,8 +77,8 @@ class _Runner:
         from infersweep.finish import check_store
         from infersweep.judge import cost
         from infersweep.plan import plan
-        from infersweep.result import claimed, read_result
-        from infersweep.run import run
+        from infersweep.result import read_result
+        from infersweep.run import claim_for, run
 
         jobs = plan(batch.manifests, batch.searched_keys, elsewhere=bool(batch.elsewhere))
         first = batch.manifests[0]
@@ -89,9 +89,7 @@ class _Runner:
 
         @contextmanager
         def claim() -> Iterator[None]:
-            identities = {job.name: job.identity for job in jobs}
-            is_part = bool(batch.searched_keys)
-            with claimed(first.output_dir, identities, is_part, continues=bool(self.started)):
+            with claim_for(jobs, is_part=bool(batch.searched_keys), continues=bool(self.started)):
                 self.started.append(first)
                 yield
 

@@ -15,7 +15,6 @@ import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
-from infersweep import shipping
 from infersweep.errors import InputError
 from infersweep.judge import Verdict
 from infersweep.machine import locked
@@ -155,6 +154,8 @@ def _log_model(client: Any, run: Any, folder: Path) -> str:
     """Its export, which `mlflow.pyfunc.load_model("runs:/RUN_ID/model")` opens."""
     if _MODEL in run.data.tags:
         return str(run.data.tags[_MODEL])
+    from infersweep import shipping  # most sweeps log no model
+
     mlflow.set_tracking_uri(client.tracking_uri)
     mlflow.set_experiment(experiment_id=run.info.experiment_id)
     with TemporaryDirectory(dir=folder) as scratch:

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from infersweep.cluster.node import OWN_BASELINE
-from infersweep.result import add_job, is_timed, read_result, write_result
+from infersweep.result import add_job, read_result, write_result
 
 
 def collect_baseline(job: Path) -> None:
@@ -18,16 +18,17 @@ def collect_baseline(job: Path) -> None:
     for number in count(1):
         home = job.with_name(usual if number == 1 else f"{usual}@{number}")
         listed = read_result(home)
-        if not (listed and is_timed(home) and is_timed(own)) or listed.cohort == baseline.cohort:
+        is_taken = bool(listed and listed.timed)
+        if not (listed and is_taken and baseline.timed) or listed.cohort == baseline.cohort:
             break
     if number > 1:
         add_job(job.parent, home.name)
     write_result(job, result.replace(baseline=home.name))
     with suppress(FileNotFoundError):
         shutil.copy(own / "benchmark/samples.json", job / "benchmark/baseline_samples.json")
-    if is_timed(home) and is_timed(own):
+    if is_taken and baseline.timed:
         shutil.rmtree(own)
-    elif not is_timed(home):  # else it stays, to tell why it failed on that node
+    elif not is_taken:  # else it stays, to tell why it failed on that node
         write_result(own, baseline.replace(job=home.name, baseline=home.name))
         shutil.rmtree(home, ignore_errors=True)
         own.rename(home)

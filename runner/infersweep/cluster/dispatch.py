@@ -34,9 +34,9 @@ def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> Non
     sign, here = jobs[0].manifest.output_dir / LOGS / f"running-{uuid4().hex}", Path.cwd()
 
     def send(job: Job) -> Job:
-        orders = (_without_store(one.order) for one in (job, by_name[job.baseline]))
+        own, baseline = _without_store(job.order), _without_store(by_name[job.baseline].order)
         try:
-            launcher.run(Ticket(next(orders), next(orders), job.sources, here, sign))
+            launcher.run(Ticket(own, baseline, job.sources, here, sign))
         except InputError as error:
             errors[job] = str(error)
         except Exception as error:
