@@ -185,4 +185,4 @@ def test_any_text_is_a_shape_or_a_clear_error(text):
         shapes = parse_shapes(text)
     except InputError:
         return
-    assert all(size > 0 or size == -1 for shape in shapes.values() for size in shape)
+    assert all(size >= -1 for shape in shapes.values() for size in shape)

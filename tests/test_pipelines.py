@@ -87,7 +87,7 @@ def test_embeddings_are_pooled_as_the_model_says_and_without_padding(models, tmp
     (folder / "1_Pooling").mkdir()
     modes = {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}
     (folder / "1_Pooling/config.json").write_text(json.dumps(modes))
-    session = Recorder(lambda feed: {"states": np.arange(1.0, 9).reshape(1, 8, 1)})
+    session = Recorder(lambda feed: {"last_hidden_state": np.arange(1.0, 9).reshape(1, 8, 1)})
     for source, expected in [(folder, [1, 3]), (models / "embedder", [2])]:
         pipeline = pipeline_of(load_task(source), (1, 8), gears=[(1, 8)])
         assert next(pipeline.predict(session, [("good",)])).answer == expected
@@ -147,20 +147,12 @@ def test_spans_read_back_from_bio_and_bioes(runs):
 def test_each_examples_score_averages_to_the_metric(models, seed):
     ours, gold = np.random.default_rng(seed).integers(0, 4, (2, 30)).tolist()
     grades = load_task(models / "embedder").grade(list(map(Prediction, ours)), gold)
-    assert np.mean(grades.scores) == pytest.approx(spearmanr(ours, gold).statistic)
-    assert np.mean(grades.scores) == pytest.approx(grades.metrics["spearman"])
+    assert np.mean(grades.scores["spearman"]) == pytest.approx(spearmanr(ours, gold).statistic)
+    assert np.mean(grades.scores["spearman"]) == pytest.approx(grades.metrics["spearman"])
     found, wanted = ([[("PER", n, n) for n in range(k)] for k in ks] for ks in (ours, gold))
     grades = load_task(models / "tagger").grade(list(map(Prediction, found)), wanted)
     f1 = 2 * sum(map(min, ours, gold)) / (sum(ours) + sum(gold))
-    assert (np.mean(grades.scores), grades.metrics["f1"]) == pytest.approx((f1, f1))
-
-
-def test_bare_tensors_agree_by_the_variance_explained(models):
-    agreement = load_task(models / "dense.onnx").agreement
-    assert agreement([[1.0, 3.0], [7, 8]], [[1.0, 3.0], [7, 8]]) == 1
-    assert agreement([[1.1, 2.9]], [[1.0, 3.0]]) == pytest.approx(0.99)
-    assert agreement([[1.0, 3.0], [7, 9]], [[1.0, 3.0], [7, 8]]) == 0.5
-    assert agreement([[float("nan"), 3.0]], [[1.0, 3.0]]) == 0
+    assert (np.mean(grades.scores["f1"]), grades.metrics["f1"]) == pytest.approx((f1, f1))
 
 
 def test_what_a_cpu_needs():

@@ -12,7 +12,7 @@ import yaml
 from infersweep.plan import plan
 from infersweep.result import read_results
 from infersweep.serving.classes import softmax
-from infersweep.tasks.distances import moved_probability
+from infersweep.tasks.metrics import moved_probability
 from test_command import COMMAND, logged
 from test_manifests import manifests
 from test_sweeps import sentences

@@ -6,6 +6,7 @@ from infersweep.steps import Step
 
 MODEL = "model.onnx"
 LIBRARIES = ("onnx", "onnxruntime")
+_CORE = ("infersweep",)
 
 
 def onnx_model(request: Request) -> Step:
@@ -20,7 +21,7 @@ def onnx_model(request: Request) -> Step:
 def _plain(request: Request) -> Step:
     arguments = {"source": request.source}
     if request.source.kind == "onnx":
-        return Step("infersweep_onnx.files:adopt", arguments, "onnx", LIBRARIES)
+        return Step("infersweep_onnx.files:adopt", arguments, "onnx", LIBRARIES, code=_CORE)
     libraries = ("torch", "transformers", "optimum", "optimum-onnx", *LIBRARIES)
     return Step("infersweep_onnx.export:export", arguments, "torch", libraries, extra="pytorch")
 

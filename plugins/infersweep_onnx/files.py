@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 from infersweep.errors import UnsupportedError
-from infersweep.onnx_file import tensors
+from infersweep.onnx_file import tensors, unzip_maps
 from infersweep.source import Source
 from infersweep_onnx import MODEL
 
@@ -26,6 +26,7 @@ def adopt(out: Path, *, source: Source) -> None:
             shutil.copyfile(file, copy)
         model = onnx.load(Path(scratch, source.path.name), format="protobuf")
     _check_versions(model)
+    unzip_maps(model.graph)
     save(model, out)
 
 

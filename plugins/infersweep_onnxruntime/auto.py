@@ -169,7 +169,7 @@ class _Trials:
         others = [one.seconds for one in self.tried if one.estimate.meets_goal]
         to_beat = min([self.float_seconds, *others])
         last, count, too_few, enough = start, 0, 0, len(harm)
-        while self.budget_used < 1:
+        while harm and self.budget_used < 1:
             # Harms add up, so the last candidate's loss tells how much harm may be left.
             loss = max(1 - last.estimate.retention, 1e-9)
             room = left[count] * _AIM * (1 - self.judge.min_retention) / loss

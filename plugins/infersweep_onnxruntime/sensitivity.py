@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -10,7 +9,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from infersweep.isolation import report_progress
-from infersweep.serving.pipeline import Outputs
 from infersweep.serving.tensors import Arrays
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import replace_nodes, save
@@ -24,23 +22,24 @@ def rank_layers(
     model: Path,
     operators: Collection[str],
     feeds: Sequence[Arrays],
-    loss: Callable[[Outputs, Outputs], float],
+    loss: Callable[[Sequence[tuple[Arrays, Arrays]]], float],
     threads: int,
 ) -> dict[str, float]:
     """The harm of each layer. Those that do most for the time that they save come first."""
     graph = onnx.load(model / MODEL)
-    sizes = _add_switches(graph.graph, set(_LAYERS) & set(operators))
+    rounded = {*operators, "Gemm"} if "MatMul" in operators else set(operators)  # it makes MatMuls
+    sizes = _add_switches(graph.graph, rounded & set(_LAYERS))
     with TemporaryDirectory() as scratch:
         save(graph, Path(scratch))
         del graph
         session = OnnxRuntimeSession(Path(scratch), threads)
 
-    def outputs(layer: int) -> list[Outputs]:
+    def outputs(layer: int) -> list[Arrays]:
         report_progress("ranking layers", layer + 1, len(sizes))
-        return [[*session.run(feed | {_SWITCH: np.array(layer)}).values()] for feed in feeds]
+        return [session.run(feed | {_SWITCH: np.array(layer)}) for feed in feeds]
 
     exact = outputs(-1)
-    harm = {name: fmean(map(loss, outputs(n), exact)) for n, name in enumerate(sizes)}
+    harm = {name: loss([*zip(outputs(n), exact, strict=True)]) for n, name in enumerate(sizes)}
     return dict(sorted(harm.items(), key=lambda layer: -layer[1] / sizes[layer[0]]))
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from pathlib import Path
 from statistics import fmean, median
 from typing import Self
 
@@ -17,8 +16,7 @@ from infersweep.executor import Executor
 from infersweep.manifest import Manifest
 from infersweep.naming import options_of
 from infersweep.plan import Job
-from infersweep.result import CHANGED, Result, Variant, write_result
-from infersweep.scores import Scores, against_baseline, changed_answers
+from infersweep.result import Result, Scoring, Variant, write_result
 from infersweep.sessions import Round
 from infersweep.steps import Facts, Step
 
@@ -45,7 +43,7 @@ def bare_result(job: Job) -> Result:
         cohort=job.cohort,
         variant=variant_of(manifest),
         options=options_of(manifest),
-        lossy=manifest.lossy,
+        lossy=job.lossy,
         goal=manifest.goal,
         status="failed",
         host=job.host,
@@ -56,7 +54,6 @@ def bare_result(job: Job) -> Result:
 class Attempt:
     job: Job
     executor: Executor
-    source_outputs: list[Path]
     step: Step | None = None
     """The last that builds its artifact. None if the backend refused the job."""
     kept: bool = False
@@ -64,8 +61,17 @@ class Attempt:
     error: JobError | None = None
     facts: Facts = field(default_factory=Facts)
     metrics: dict[str, float] = field(default_factory=dict)
-    scores: Scores | None = None
+    scored: Step | None = None
+    """The step that ran it on the examples."""
+    scoring: Scoring | None = None
     rounds: list[Round] = field(default_factory=list)
+
+    @property
+    def session_key(self) -> object:
+        """Equal for jobs that one loaded session can serve."""
+        job = self.job
+        where = job.manifest.backend.python, job.cohort.device, job.request.cores
+        return self.step and (self.step.digest, job.backend, job.task, job.cohort.scope, where)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -79,12 +85,7 @@ class Attempt:
     def conclude(self, baseline: Self) -> None:
         if self.kept:
             return
-        job, manifest, metrics = self.job, self.job.manifest, dict(self.metrics)
-        if self.scores:
-            metrics |= against_baseline(job.task, self.scores, baseline.scores, manifest.lossy)
-        if self.scores and baseline.scores:
-            changed = changed_answers(job, self.scores, baseline.scores)
-            (job.folder / "benchmark" / CHANGED).write_text(json.dumps(changed))
+        job, metrics = self.job, dict(self.metrics)
         curves = dict(self.facts.curves)
         rounds = [] if self.error else [round_.samples for round_ in self.rounds]
         if rounds:
@@ -104,9 +105,14 @@ class Attempt:
             curves=curves,
             round_medians_ms=tuple(median(samples) * 1e3 for samples in rounds),
             busy=round(max(0, fmean([round_.busy for round_ in self.rounds] or [0])), 3),
-            scoring=self.scores.scoring if self.scores else None,
+            scoring=self.scoring,
             risk=self.facts.risk,
-            notes=self.facts.notes + (job.examples.notes if job.examples else ()),
+            doubt=job.task.doubt(job.request.shapes),
+            notes=(
+                *self.facts.notes,
+                *job.task.notes(),
+                *(job.examples.notes if job.examples else ()),
+            ),
             environment=self._environment(),
         )
         write_result(job.folder, Result.model_validate(dict(result)))

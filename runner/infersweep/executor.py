@@ -15,6 +15,7 @@ from infersweep.progress import Progress
 from infersweep.refusals import install_advice
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Artifact, Step
+from infersweep.tasks.base import Examples
 from infersweep.workers import Call, Imported, Reply, Workers
 
 
@@ -68,7 +69,17 @@ def session_step(function: str, request: Request, built: Step, **more: Any) -> S
     )
 
 
-def probe_step(request: Request, built: Step, shapes: Shapes) -> Step:
+def probe_step(request: Request, built: Step, shapes: Shapes, brief: bool = False) -> Step:
     """A device's memory is read as a whole, so there it runs alone."""
-    step = session_step("probe", request, built, shapes=shapes)
+    more = {"shapes": shapes, "fixed": request.backend.fixes_shapes, "brief": brief}
+    step = session_step("probe", request, built, **more)
     return replace(step, alone=request.manifest.device != "cpu")
+
+
+def scoring_step(
+    request: Request, built: Step, examples: Examples, gears: Sequence[Shapes]
+) -> Step:
+    """`gears` are the shapes to pad examples to, if the artifact has no dynamic axes."""
+    task = request.task
+    more = {"pipeline": task.imported_pipeline, "setup": task.setup(request.shapes, gears, batch=1)}
+    return session_step("score", request, built, examples=examples, **more)

@@ -90,13 +90,17 @@ def _doubt(baseline: Result | None, cohort: Sequence[Result]) -> str:
         if not any(result.status == "ok" for result in cohort):
             return "no job ran."
         return "the baseline did not run. Mend it, or name another with baseline=BACKEND."
+    if baseline.doubt:
+        return baseline.doubt
     if not (scoring := baseline.scoring) or scoring.metric == "agreement":
         return ""
     score, chance = baseline.metrics[scoring.metric], scoring.chance
-    noise = sqrt(chance * (1 - chance) / scoring.examples)
+    variance = chance * (1 - chance) if scoring.variance is None else scoring.variance
+    noise = sqrt(variance / scoring.examples)
     if score > min(chance + 2 * noise, chance + (1 - chance) / 4):
         return ""
-    mapping = " Map them, as in 'dataset.labels={0: NAME, 1: NAME}'." if chance else ""
+    has_classes = not {"spearman", "exact_match"} & baseline.metrics.keys()
+    mapping = " Map them, as in 'dataset.labels={0: NAME, 1: NAME}'." * has_classes
     return (
         f"the baseline's {scoring.metric} is {score:.3f}, no better than guessing, so the data's "
         f"labels may not be the model's.{mapping}"
@@ -110,7 +114,8 @@ def _shortfalls(result: Result) -> Iterator[str]:
     if result.lossy and not result.scoring:
         yield "Lossy and not scored: give dataset.path to learn what it costs."
     if (retention := metrics.get("retention", 1)) < goal.min_retention - 1e-12:
-        yield f"Keeps {retention:.2%}, under the goal of {goal.min_retention:.2%}."
+        kept = f"{retention:.2%}{_of_weakest(result)}"
+        yield f"Keeps {kept}, under the goal of {goal.min_retention:.2%}."
         if result.risk:
             yield result.risk
     if goal.max_latency_ms and (latency := metrics["latency_p50_ms"]) > goal.max_latency_ms:
@@ -129,7 +134,16 @@ def _advice(winner: Result) -> str:
         return f"{faster}, with the same {'losses' if 'loss' in winner.curves else 'outputs'}."
     if winner.scoring.metric == "agreement":
         return f"{faster}, and in {metrics['agreement']:.1%} agreement with it."
-    return f"{faster}, with {metrics['retention']:.1%} of its {winner.scoring.metric}."
+    kept = _of_weakest(winner) or f" of its {winner.scoring.metric}"
+    return f"{faster}, with {metrics['retention']:.1%}{kept}."
+
+
+def _of_weakest(result: Result) -> str:
+    """Says what `retention` is about, if that is not the main metric."""
+    scoring = result.scoring
+    if not scoring or scoring.weakest in ("", scoring.metric):
+        return ""
+    return " of its macro F1"
 
 
 def _caveats(ranked: Sequence[Result]) -> Iterator[str]:

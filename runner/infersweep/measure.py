@@ -21,7 +21,7 @@ def in_batches(attempts: Sequence[Attempt]) -> Iterator[list[Attempt]]:
         cohorts.setdefault(attempt.job.baseline, []).append(attempt)
     batch: list[Attempt] = []
     for cohort in cohorts.values():
-        shares_nothing = {*map(_load, batch)}.isdisjoint(map(_load, cohort))
+        shares_nothing = {a.session_key for a in batch}.isdisjoint(a.session_key for a in cohort)
         if batch and (shares_nothing or len(batch) + len(cohort) > _JOBS_TOGETHER):
             yield batch
             batch = []
@@ -37,17 +37,10 @@ def measure(attempts: Sequence[Attempt], progress: Progress) -> None:
         groups: dict[object, list[Attempt]] = {}
         for attempt in random.sample(attempts, len(attempts)):
             if number < rounds[attempt] and not attempt.error:
-                groups.setdefault(_load(attempt), []).append(attempt)
+                groups.setdefault(attempt.session_key, []).append(attempt)
         for group in groups.values():
             progress.show(group[0].job.name, "timing", sum(len(a.rounds) for a in attempts), total)
             _time(group, number)
-
-
-def _load(attempt: Attempt) -> object:
-    """Equal for jobs that one loaded session can serve."""
-    job, step = attempt.job, attempt.step
-    where = job.manifest.backend.python, job.cohort.device, job.request.cores
-    return step and (step.digest, job.backend, job.task, job.cohort.scope, where)
 
 
 def _time(group: Sequence[Attempt], number: int) -> None:

@@ -1,6 +1,7 @@
 """Reads what an ONNX file declares, without its weights, and refuses one that is not safe."""
 
 import mmap
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,12 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from infersweep.errors import InputError
+from infersweep.onnx_flow import all_nodes, deciding_inputs
 from infersweep.serving.tensors import TensorSpec
 from infersweep.source import OnnxHeader
 
 _LARGE = 4096  # bytes
+_QUANTIZED = re.compile("Quantize|Integer|NBits|^Q[A-Z]")
 
 
 def read_onnx(path: Path) -> OnnxHeader:
@@ -30,17 +33,50 @@ def read_onnx(path: Path) -> OnnxHeader:
             f"{path} is not an ONNX model, or is cut short. Export or download it again; for a "
             "checkpoint, name its folder."
         )
-    graph = model.graph
+    graph, inputs = model.graph, graph_inputs(model.graph)
+    others = {v.name: _kind(v) for v in graph.output if not v.type.tensor_type.elem_type}
+    unzip_maps(graph)
+    outputs = {v.name: _spec(v) for v in graph.output if v.type.tensor_type.elem_type}
+    if not outputs:
+        raise InputError(f"No output of {path} is a tensor. Export it with tensors only.")
     return OnnxHeader(
-        inputs=graph_inputs(graph),
-        outputs={v.name: _spec(v) for v in graph.output if v.type.tensor_type.elem_type},
+        inputs=inputs,
+        outputs=outputs,
         opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
         layers=tuple(node.name for node in graph.node),
         operators=Counter(node.op_type for node in graph.node),
         side_files=_side_files(model, path),
         index_limits=index_limits(graph),
-        gives_probabilities=_ends_in_probabilities(graph),
+        probability_outputs=tuple(name for name in outputs if _is_probability(graph, name)),
+        other_outputs=others,
+        deciding_inputs=deciding_inputs(graph, list(inputs)),
+        reduced_precision=_reduced_precision(model),
     )
+
+
+def unzip_maps(graph: onnx.GraphProto) -> None:
+    """Makes the list of maps that a scikit-learn classifier gives the table that it came from."""
+    outputs = {value.name: value for value in graph.output}
+    for node in graph.node:
+        if node.op_type == "ZipMap" and node.output[0] in outputs:
+            name, classes = node.output[0], sum(len(a.ints or a.strings) for a in node.attribute)
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, [name], node.name))
+            table = onnx.helper.make_tensor_value_info(
+                name, onnx.TensorProto.FLOAT, [None, classes]
+            )
+            outputs[name].CopyFrom(table)
+
+
+def _kind(value: onnx.ValueInfoProto) -> str:
+    return str(value.type.WhichOneof("value")).removesuffix("_type")
+
+
+def _reduced_precision(model: onnx.ModelProto) -> str:
+    graphs: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    if any(_QUANTIZED.search(node.op_type) for graph in graphs for node in all_nodes(graph)):
+        return "int8"
+    halves = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+    return "fp16" if any(tensor.data_type in halves for tensor in tensors(model)) else ""
 
 
 def _merge_without_weights(message: Any, content: mmap.mmap, at: int, end: int) -> None:
@@ -89,8 +125,7 @@ def index_limits(graph: onnx.GraphProto) -> dict[str, int]:
     return limits
 
 
-def _ends_in_probabilities(graph: onnx.GraphProto) -> bool:
-    name = graph.output[0].name
+def _is_probability(graph: onnx.GraphProto, name: str) -> bool:
     for node in reversed(graph.node):
         if name in node.output:
             if node.op_type not in ("Identity", "Reshape", "Squeeze", "Flatten", "Cast"):

@@ -53,6 +53,15 @@ class Job:
         return self.request.backend
 
     @property
+    def lossy(self) -> bool:
+        """Runtimes round a file that is already int8 or fp16 in their own ways."""
+        manifest, header = self.manifest, self.request.source.header
+        is_plain = (
+            manifest == manifest.plain(manifest.reference["onnx"]) and manifest.device == "cpu"
+        )
+        return manifest.lossy or bool(header and header.reduced_precision and not is_plain)
+
+    @property
     def fixed_gears(self) -> tuple[Shapes, ...]:
         """None if its artifact has the source's dynamic axes."""
         return self.request.gears if self.backend.fixes_shapes else ()
@@ -82,12 +91,12 @@ def plan(
 def job_for(order: Order, inputs: Inputs, folder: Path, elsewhere: bool = False) -> Job:
     manifest = order.manifest if elsewhere else _with_threads(order.manifest)
     cores = () if elsewhere else choose_cores(manifest.measure.threads)
-    task, examples, held_out = inputs.task(manifest), inputs.scored(manifest), None
+    task, examples, held_out = inputs.task(manifest), inputs.scored(manifest, order.shapes), None
     request = Request(
         manifest, task, order.shapes, order.gears, None, this_cpu(), cores, folder / "convert"
     )
     if manifest.quantization.calibrated:
-        held_out = inputs.held_out(manifest)
+        held_out = inputs.held_out(manifest, order.shapes)
         request = replace(request, calibration=calibration_step(request, held_out, examples))
     hardware = [] if elsewhere else [one for one in (request.cpu, gpu_for(manifest)) if one]
     dataset = manifest.dataset

@@ -12,16 +12,19 @@ import yaml
 from infersweep import verify
 from infersweep.attempt import Attempt, variant_of
 from infersweep.cache import is_built, link_files
-from infersweep.errors import InfersweepError, JobError, MismatchError
-from infersweep.executor import Executor, probe_step, session_arguments, session_step
+from infersweep.errors import InfersweepError, JobError
+from infersweep.executor import Executor, scoring_step, session_arguments
 from infersweep.files import write_whole
 from infersweep.manifest import PLACES
 from infersweep.plan import Job
 from infersweep.progress import Progress
 from infersweep.refusals import plan_build
-from infersweep.scores import read_scores
+from infersweep.result import CHANGED, SCORING, Scoring
+from infersweep.serving.pipeline import ANY_SIZE
 from infersweep.serving.tensors import format_shapes
+from infersweep.sessions import PREDICTIONS
 from infersweep.shipping import describe_pipeline
+from infersweep.steps import Step
 from infersweep.workers import Call, Imported, Workers
 
 LOG = "job.log"
@@ -30,9 +33,8 @@ LOG = "job.log"
 def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
     """The last checks of the input, so their log is not yet in the output folder."""
     with NamedTemporaryFile() as log:
-        executor = Executor(job, workers, progress, Path(log.name))
-        outputs = [verify.run_source(executor, shapes) for shapes in job.request.gears]
-    attempt = Attempt(job, Executor(job, workers, progress, job.folder / LOG), outputs)
+        verify.run_source(Executor(job, workers, progress, Path(log.name)))
+    attempt = Attempt(job, Executor(job, workers, progress, job.folder / LOG))
     try:
         attempt.step = plan_build(job.request)
     except JobError as error:
@@ -50,7 +52,7 @@ def preload(jobs: Sequence[Job], workers: Workers) -> None:
                 if not is_built(step, job.manifest.cache_dir):
                     needed[step.worker].append(step.function)
             loader = session_arguments(job.request)["loader"]
-            needed[job.backend.worker] += ["infersweep.sessions", loader.name]
+            needed[job.backend.worker] += ["infersweep.scoring", loader.name]
     for worker, names in needed.items():
         workers.preload(worker, *names)
 
@@ -99,34 +101,53 @@ def build(attempt: Attempt) -> None:
     attempt.metrics |= {"model_size_mb": artifact.size_bytes / 1e6, "build_s": artifact.seconds}
 
 
-def check(attempt: Attempt) -> None:
-    """At every gear, and not only the timed ones: whoever loads the artifact gets them all."""
-    assert attempt.step
-    job, pairs = attempt.job, list[verify.Pair]()
-    gears = zip(job.request.gears, attempt.source_outputs, strict=True)
-    for shapes, expected in sorted(gears, key=lambda gear: gear[0] not in job.timed_shapes):
-        probed = attempt.executor.build(probe_step(job.request, attempt.step, shapes), "checking")
-        try:
-            own = verify.paired_outputs(expected, probed.folder)
-            if shapes in job.timed_shapes:
-                pairs += own
-                attempt.metrics |= probed.facts.metrics | verify.distances(pairs)
-                attempt.facts = attempt.facts.then(probed.facts)
-            verify.check(own, job.manifest.lossy, job.task.tolerance)
-        except MismatchError as error:
-            gear = f"At its gear {format_shapes(shapes)}: " * (len(job.request.gears) > 1)
-            raise MismatchError(f"{gear}{error}") from None
+def check(attempts: Sequence[Attempt]) -> None:
+    """Checks jobs that share an artifact and its gears, once for them all."""
+    first, checks = attempts[0], dict[str, verify.Checked]()
+    assert first.step
+    with first.guarded():
+        checks.update(verify.check_shapes(first.executor, first.step))
+    error = first.error
+    for wrong, error in [(shape, one.error) for shape, one in checks.items() if one.error][:1]:
+        if len(first.job.fixed_gears) > 1:
+            error = type(error)(f"At its gear {wrong}: {error}")
+        elif wrong != format_shapes(first.job.request.shapes):
+            error = type(error)(f"At {wrong}, which it would serve too: {error}")
+    for attempt in attempts:
+        attempt.error = error
+        timed = [
+            checks[s].facts for s in map(format_shapes, attempt.job.timed_shapes) if s in checks
+        ]
+        for facts in sorted(timed, key=lambda facts: facts.metrics["output_max_abs_diff"]):
+            attempt.facts, attempt.metrics = (
+                attempt.facts.then(facts),
+                attempt.metrics | facts.metrics,
+            )
 
 
-def score(attempt: Attempt) -> None:
-    job, shapes = attempt.job, attempt.job.request.shapes
-    if job.examples and attempt.step:
-        setup = job.task.setup(shapes, job.timed_shapes if job.fixed_gears else (), batch=1)
-        more = {"pipeline": job.task.imported_pipeline, "setup": setup, "examples": job.examples}
-        scoring = session_step("score", job.request, attempt.step, **more)
-        scored = attempt.executor.build(scoring, "scoring")
-        shutil.copy(scored.folder / "predictions.jsonl", job.folder / "benchmark")
-        attempt.scores = read_scores(job, scored, setup)
+def score(attempt: Attempt, baseline: Attempt) -> None:
+    job, executor = attempt.job, attempt.executor
+    if not (job.examples and attempt.step):
+        return
+    gears = job.timed_shapes if job.fixed_gears else ()
+    scored = scoring_step(job.request, attempt.step, job.examples, gears)
+    shutil.copy(executor.build(scored, "scoring").folder / PREDICTIONS, job.folder / "benchmark")
+    verify.check_examples(executor, attempt.step, scored)
+    attempt.scored = scored
+    arguments = {
+        "ours": scored,
+        "baseline": baseline.scored,
+        "task": job.task,
+        "examples": job.examples,
+        "lossy": job.lossy,
+        "padded": ANY_SIZE not in scored.arguments["setup"].gears[0][1:2],
+    }
+    step = Step("infersweep.scoring:against_baseline", arguments, job.backend.worker, ("numpy",))
+    compared = executor.build(step, "scoring")
+    attempt.metrics |= compared.facts.metrics
+    attempt.scoring = Scoring.model_validate_json((compared.folder / SCORING).read_bytes())
+    if baseline.scored:
+        shutil.copy(compared.folder / CHANGED, job.folder / "benchmark")
 
 
 def profile(attempt: Attempt) -> None:

@@ -12,8 +12,8 @@ from infersweep.files import write_whole
 from infersweep.machine import locked
 from infersweep.manifest import Goal, R, Record
 
-FORMAT_VERSION = 1
-CHANGED = "changed.json"
+FORMAT_VERSION = 2
+CHANGED, SCORING = "changed.json", "scoring.json"
 
 
 class Cohort(Record):
@@ -38,8 +38,13 @@ class Variant(Record):
 
 class Scoring(Record):
     metric: str
+    weakest: str = ""
+    """The metric that the job keeps least of, and that its `retention` is therefore about."""
     examples: int
     chance: float
+    """The main metric of a guess."""
+    variance: float | None = None
+    """Of that, for one example. By default it is a coin's."""
     median_length: float | None
     padded: bool
     """Whether the artifact has a fixed length, so that short examples pay for the full one."""
@@ -67,6 +72,8 @@ class Result(Record):
     """The share of a core that other processes took while it was timed."""
     scoring: Scoring | None = None
     risk: str = ""
+    doubt: str = ""
+    """Why its time supports no recommendation, if it does not."""
     notes: tuple[str, ...] = ()
     environment: dict[str, Any] = {}
     meets_goal: bool = False

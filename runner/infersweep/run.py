@@ -1,12 +1,15 @@
 """Runs jobs: build, verify, score, measure, and a result.json for each job."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from multiprocessing.pool import ThreadPool
 
 from infersweep import cache, prepare
 from infersweep.attempt import Attempt
+from infersweep.digests import digest
 from infersweep.measure import in_batches, measure
 from infersweep.plan import Job
 from infersweep.progress import Progress
@@ -57,7 +60,8 @@ def run(
             _build_all(todo, pool, progress)
             for batch in in_batches(todo):
                 for attempt in batch:  # one by one: scoring takes every core
-                    _advance(attempt, prepare.score, prepare.profile)
+                    score = partial(prepare.score, baseline=attempts[attempt.job.baseline])
+                    _advance(attempt, score, prepare.profile)
                     outcome = attempt.error.status if attempt.error else "ready"
                     progress.done(attempt.job.name, outcome)
                 unfinished = {a.job.baseline for a in batch if not (a.kept or a.error)}
@@ -79,7 +83,13 @@ def _build_all(attempts: Sequence[Attempt], pool: ThreadPool, progress: Progress
         if attempt not in leaders and attempt.step:
             attempt.error = firsts[attempt.step.digest].error
             _advance(attempt, prepare.build)
-    pool.map(lambda attempt: _advance(attempt, prepare.check), attempts, chunksize=1)
+    sharing: dict[object, list[Attempt]] = defaultdict(list)
+    for attempt in attempts:
+        if not attempt.error:
+            job = attempt.job
+            held_to = job.manifest.reference, job.lossy, job.request.gears
+            sharing[attempt.session_key, digest(held_to)].append(attempt)
+    pool.map(prepare.check, sharing.values(), chunksize=1)
 
 
 def _advance(attempt: Attempt, *stages: Callable[[Attempt], None]) -> Attempt:

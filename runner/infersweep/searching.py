@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 from infersweep.calibration import feeds
 from infersweep.isolation import isolated
-from infersweep.serving.pipeline import Outputs
-from infersweep.serving.tensors import Loader, Shapes, feed_for
+from infersweep.serving.tensors import Arrays, Loader, Shapes, feed_for
 from infersweep.sessions import open_session
 from infersweep.tasks.base import Task
 from infersweep.timing import start, time_calls
 
 _CAUTION = 2
 """Calibration examples are often ones that the model was trained on, and is too sure of."""
-_EARLY_EXAMPLES, _HOPELESS = 32, 4
+_LOOKS = (32, 64, 128, 256)
+_HOPELESS = 4
+"""A candidate that has lost so many times what the goal allows is dropped at the next look."""
 _ROUND_SECONDS = 0.4
 
 
@@ -40,25 +41,21 @@ class Judge:
     on_examples: bool
     """Whether to time the calibration examples as they are, and not the job's shape."""
 
-    def outputs(self, loader: Loader, artifact: Path, calibration: Path) -> list[Outputs]:
+    def outputs(self, loader: Loader, artifact: Path, calibration: Path) -> list[Arrays]:
         return isolated(lambda: list(self._run(loader, artifact, calibration)))
 
     def estimate(
-        self, loader: Loader, artifact: Path, calibration: Path, reference: Sequence[Outputs]
+        self, loader: Loader, artifact: Path, calibration: Path, reference: Sequence[Arrays]
     ) -> Estimate:
         def work() -> Estimate:
-            losses, total, allowed = [], 0.0, 1 - self.min_retention
-            for ours, exact in zip(
-                self._run(loader, artifact, calibration), reference, strict=True
-            ):
-                losses.append(_CAUTION * self.task.expected_loss(ours, exact))
-                total += losses[-1]
-                is_lost = total > allowed * len(reference) and total > allowed * _HOPELESS * len(
-                    losses
-                )
-                if len(losses) >= _EARLY_EXAMPLES and is_lost:
-                    break
-            return Estimate(max(0, 1 - fmean(losses)), fmean(losses) <= allowed, len(losses))
+            calls, allowed = list[tuple[Arrays, Arrays]](), 1 - self.min_retention
+            for pair in zip(self._run(loader, artifact, calibration), reference, strict=True):
+                calls.append(pair)
+                if len(calls) == len(reference) or len(calls) in _LOOKS:
+                    loss = _CAUTION * self.task.expected_loss(calls)
+                    if loss > allowed * max(_HOPELESS, len(reference) / len(calls)):
+                        break
+            return Estimate(max(0, 1 - loss), loss <= allowed, len(calls))
 
         return isolated(work)
 
@@ -70,16 +67,16 @@ class Judge:
         medians = [[isolated(timer) for timer in timers] for _ in range(rounds)]
         return [median(own) for own in zip(*medians, strict=True)]
 
-    def _run(self, loader: Loader, artifact: Path, calibration: Path) -> Iterator[Outputs]:
+    def _run(self, loader: Loader, artifact: Path, calibration: Path) -> Iterator[Arrays]:
         session = open_session(loader, artifact, self.cores)
-        return ([*session.run(feed).values()] for feed in feeds(calibration, session.inputs))
+        return map(session.run, feeds(calibration, session.inputs))
 
     def _time(self, loader: Loader, artifact: Path, calibration: Path) -> float:
         session = open_session(loader, artifact, self.cores)
         if self.on_examples:
             inputs = list(islice(feeds(calibration, session.inputs), 8))
         else:
-            inputs = [feed_for(session.inputs, self.task.samples(self.shapes)[0])]
+            inputs = [feed_for(session.inputs, one) for one in self.task.timed_samples(self.shapes)]
 
         def call() -> object:
             return [session.run(feed) for feed in inputs]

@@ -2,9 +2,8 @@
 
 import json
 import random
-import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from math import ceil
@@ -14,24 +13,28 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from infersweep.backend import OperatorTime
+from infersweep.comparator import mismatch
 from infersweep.gpu import Gpu
 from infersweep.isolation import report_progress
 from infersweep.machine import Cpu
 from infersweep.manifest import Measure
+from infersweep.recordings import record
 from infersweep.serving.bridge import GuestSession
 from infersweep.serving.guest import peak_memory_mb
-from infersweep.serving.pipeline import Pipeline, Prediction, Setup
+from infersweep.serving.pipeline import ANY_SIZE, Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
 from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
-from infersweep.tasks.base import Examples, Task
+from infersweep.tasks.base import Examples, Grades, Task
 from infersweep.timing import model_call, pin_threads, time_turn
 
 MIN_CALLS = 30
 PROFILED_SECONDS = 1
+PREDICTIONS, GRADES = "predictions.jsonl", "grades.json"
+VARIES = "varies"
+"""A probe leaves this file if the same inputs gave other outputs."""
 
 
 def probe(
@@ -44,29 +47,33 @@ def probe(
     gpu: Gpu | None,
     task: Task,
     shapes: Shapes,
+    fixed: bool,
+    brief: bool,
 ) -> Facts:
-    """Saves the outputs for the task's samples."""
+    """Records the outputs for the task's samples, or if `brief` for the first of them."""
     samples, curves = task.samples(shapes), dict[str, list[tuple[int, float]]]()
     free_on_gpu, before = gpu.free_mb() if gpu else 0, peak_memory_mb()
     session = open_session(loader, artifact, cores)
-    for number, sample in enumerate(samples):
-        outputs = session.run(feed_for(session.inputs, sample))
-        np.savez(out / f"{number}.npz", *map(_numbers, outputs.values()), names=list(outputs))
-        if task.trains and np.isfinite(outputs["loss"]):
-            curves.setdefault("loss", []).append((number, float(outputs["loss"])))
+
+    def run(sample: Arrays) -> Arrays:
+        return session.run(feed_for(session.inputs, sample))
+
+    outputs = [run(sample) for sample in (samples[:1] if brief else samples)]
     metrics = {"peak_memory_mb": peak_memory_mb() - before}
     if isinstance(session, GuestSession):
         metrics["peak_memory_mb"] = session.guest.ask("memory")[0]["mb"]
     if gpu:  # runtimes keep the device memory that they once took, so this is the peak
         metrics["peak_device_memory_mb"] = free_on_gpu - gpu.free_mb()
+    for number, own in enumerate(outputs):
+        record(out, own)
+        if task.trains and np.isfinite(own["loss"]):
+            curves.setdefault("loss", []).append((number, float(own["loss"])))
+    if not (brief or task.trains):
+        if unpadded := task.unpadded_sample(shapes):  # padding must not change the answer
+            record(out, outputs[-1] if fixed else run(unpadded), padded=fixed)
+        if mismatch([(run(samples[0]), outputs[0])], task.tolerance):
+            (out / VARIES).touch()
     return Facts(metrics=metrics, curves=curves)
-
-
-def _numbers(output: NDArray[Any]) -> NDArray[Any]:
-    """Texts are compared by a checksum."""
-    if output.dtype.kind not in "OU":
-        return output
-    return np.array([zlib.crc32(str(text).encode()) for text in output.flat]).reshape(output.shape)
 
 
 def score(
@@ -82,24 +89,33 @@ def score(
     setup: Setup,
     examples: Examples,
 ) -> Facts:
-    """Saves a prediction for each example, and its grade if there are labels."""
-    session = open_session(loader, artifact, cores)
-    predictions, reported = list[Prediction](), perf_counter()
-    remaining = task.open(pipeline, setup).predict(session, examples.inputs)
+    """Saves a prediction for each example, its grade, and the outputs of those to be checked."""
+    session, reported = open_session(loader, artifact, cores), perf_counter()
+    opened, checked = task.open(pipeline, setup), set(task.checked_numbers(examples))
+    padded = opened.padding is not None and setup.gears[0][1] != ANY_SIZE
+
+    def predicted() -> Iterator[Prediction]:
+        for number, rows in enumerate(opened.run(session, examples.inputs)):
+            for _, outputs in rows if number in checked else ():
+                record(out, dict(zip(setup.outputs, outputs, strict=True)), padded)
+            yield opened.decode(rows)
+
+    predictions, remaining = list[Prediction](), predicted()
     pin_threads(cores, lambda: predictions.extend(islice(remaining, 3)))
     for prediction in remaining:
         predictions.append(prediction)
         if perf_counter() - reported > 0.5:
             report_progress("scoring", len(predictions), len(examples.inputs))
             reported = perf_counter()
-    grades = task.grade(predictions, examples.labels) if examples.labels else None
-    with (out / "predictions.jsonl").open("w", encoding="utf-8") as file:
+    grades = task.grade(predictions, examples.labels) if examples.labels else Grades({}, {})
+    with (out / PREDICTIONS).open("w", encoding="utf-8") as file:
         for index, prediction in enumerate(predictions):
             line = vars(prediction)
-            if grades and examples.labels:
-                line = line | {"label": examples.labels[index], "score": grades.scores[index]}
+            if examples.labels:
+                own = grades.scores[task.main_metric][index]
+                line = line | {"label": examples.labels[index], "score": own}
             print(json.dumps(line), file=file)
-    (out / "grades.json").write_text(json.dumps(grades.metrics if grades else {}))
+    (out / GRADES).write_text(json.dumps(vars(grades)))
     return Facts()
 
 
@@ -143,8 +159,8 @@ def time_round(
 def _time(
     session: Session, task: Task, pipeline: type[Pipeline] | None, turn: Turn, cores: Sequence[int]
 ) -> tuple[list[float], float]:
-    def sample(shapes: Shapes) -> Arrays:
-        return feed_for(session.inputs, task.samples(shapes)[0])
+    def samples(shapes: Shapes) -> list[Arrays]:
+        return [feed_for(session.inputs, sample) for sample in task.timed_samples(shapes)]
 
     measure = turn.measure
     counted = len(range(turn.number, measure.iterations or 0, measure.rounds))
@@ -157,12 +173,17 @@ def _time(
     }
     if pipeline:
         for gear in turn.gears:  # a runtime may compile each when it first meets it
-            session.run(sample(gear))
+            session.run(samples(gear)[0])
         return time_turn(_whole_pipeline(task.open(pipeline, turn.setup), session, turn), **how)
+    feeds = samples(turn.shapes)
     if isinstance(session, GuestSession):  # timed there, so that the pipe is no part of a call
-        reply, arrays = session.guest.ask("time", sample(turn.shapes), **how)
-        return arrays["samples"].tolist(), reply["busy"]
-    return time_turn(model_call(session, sample(turn.shapes)), **how)
+        numbered = {f"{n} {name}": a for n, feed in enumerate(feeds) for name, a in feed.items()}
+        reply, arrays = session.guest.ask("time", numbered, **how)
+        seconds, busy = arrays["samples"].tolist(), reply["busy"]
+    else:
+        seconds, busy = time_turn(model_call(session, feeds), **how)
+    # Real inputs differ in their work, so each must count as often as the others.
+    return seconds[: len(seconds) - len(seconds) % len(feeds) * (not counted)] or seconds, busy
 
 
 def _whole_pipeline(pipeline: Pipeline, session: Session, turn: Turn) -> Callable[[], object]:

@@ -35,9 +35,9 @@ def parse_shapes(value: str | Mapping[str, str | Sequence[int]] | Sequence[int] 
 def _parse_shape(dims: str | Sequence[int]) -> Shape:
     text = dims.strip("[] ") if isinstance(dims, str) else format_shape(dims)
     sizes = [] if text in ("", "scalar") else re.split(r"\s*[xX,]\s*", text)
-    if not all(re.fullmatch(r"-1|0*[1-9][0-9]{0,17}", size) for size in sizes):
+    if not all(re.fullmatch(r"-1|[0-9]{1,18}", size) for size in sizes):
         raise InputError(
-            f"input_shape: {text} is not a shape. Give sizes of 1 or more, as in 1x128 or "
+            f"input_shape: {text} is not a shape. Give whole sizes, as in 1x128 or "
             "data:1x3x224x224."
         )
     return tuple(map(int, sizes))

@@ -54,7 +54,9 @@ def describe_pipeline(job: "Job", facts: Facts) -> None:
     folder.mkdir(exist_ok=True)
     for file in descriptions(task.source.described_in, task.source.trusted):
         shutil.copyfile(file, folder / file.name)
-    if task.pads_rows:  # the longest gear then serves any text that the others do
+    if not job.fixed_gears:
+        shapes = task.served_shapes(shapes)
+    elif task.pads_rows:  # the longest gear then serves any text that the others do
         name = next(iter(shapes))
         shapes = max(job.request.gears, key=lambda gear: prod(gear[name][1:]))
     interpreter, runtime = (

@@ -44,7 +44,14 @@ class OnnxHeader:
     operators: Counter[str]
     side_files: tuple[Path, ...]
     index_limits: dict[str, int]
-    gives_probabilities: bool
+    probability_outputs: tuple[str, ...]
+    """Those that a softmax or a sigmoid makes."""
+    other_outputs: dict[str, str]
+    """The kind of each output that is no tensor. A ZipMap's table is among `outputs` too."""
+    deciding_inputs: tuple[str, ...]
+    """Those whose values decide how much work the model does, as a length or a threshold."""
+    reduced_precision: str
+    """`int8` or `fp16`, if the file already computes so."""
 
     @property
     def is_convolutional(self) -> bool:
@@ -72,7 +79,7 @@ class Source:
 
     @property
     def digest(self) -> str:
-        return self.content if self.header else digest([self.content, self.task, self.trusted])
+        return digest([self.content, self.task, self.trusted, self.config])
 
 
 def model_name(model: Model) -> str:

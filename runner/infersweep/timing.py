@@ -56,12 +56,17 @@ def time_turn(
     return samples, (_busy_seconds(cores) - others) / elapsed
 
 
-def model_call(session: Any, feed: Any) -> Call:
-    """Off the CPU, the inputs are on the device beforehand, if the session can put them there."""
-    if getattr(session, "device", "cpu") != "cpu" and hasattr(session, "staged"):
-        staged: Call = session.staged(feed)
-        return staged
-    return partial(session.run, feed)
+def model_call(session: Any, feeds: Sequence[Any]) -> Call:
+    """Each call takes the next feed.
+
+    Off the CPU, the inputs are on the device beforehand, if the session can put them there.
+    """
+    is_staged = getattr(session, "device", "cpu") != "cpu" and hasattr(session, "staged")
+    calls: List[Call] = [
+        session.staged(feed) if is_staged else partial(session.run, feed) for feed in feeds
+    ]
+    endless = cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(endless)()
 
 
 def start(call: Call, cores: Sequence[int], settling_seconds: float) -> None:

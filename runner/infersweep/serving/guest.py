@@ -68,8 +68,14 @@ class _Commands:
         return {}, self.session.run(inputs)
 
     def time(self, inputs: Arrays, **how: Any) -> Message:
+        """The name of each input starts with the number of its call."""
         timing = import_module("infersweep.timing")
-        samples, busy = timing.time_turn(timing.model_call(self.session, inputs), **how)
+        feeds: Dict[str, Arrays] = {}
+        for key, array in inputs.items():
+            number, _, name = key.partition(" ")
+            feeds.setdefault(number, {})[name] = array
+        call = timing.model_call(self.session, list(feeds.values()))
+        samples, busy = timing.time_turn(call, **how)
         return {"busy": busy}, {"samples": np.array(samples)}
 
     def memory(self, _: Arrays) -> Message:

@@ -25,6 +25,8 @@ class Setup:
     names: Mapping[str, str]
     """The model's name for each array that the pipeline makes."""
     options: Mapping[str, Any]
+    outputs: Sequence[str] = ()
+    """The names of the outputs that the pipeline reads. With none, it gets all, in order."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Row:
 
 
 Outputs = list[NDArray[Any]]
-"""In the model's order, for one row."""
+"""For one row, in the order of `Setup.outputs`."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,23 @@ class Pipeline(ABC):
         return value
 
     def predict(self, session: Session, examples: Iterable[Any]) -> Iterator[Prediction]:
+        return map(self.decode, self.run(session, examples))
+
+    def run(self, session: Session, examples: Iterable[Any]) -> Iterator[list[tuple[Row, Outputs]]]:
+        """Each example's rows, with their outputs."""
+
         def answered() -> Iterator[tuple[int, Row, Outputs]]:
             for rows, arrays in self.batches(examples):
-                outputs = session.run(feed_for(session.inputs, arrays)).values()
+                outputs = self.picked(session.run(feed_for(session.inputs, arrays)))
+                batch = len(next(iter(arrays.values())))
                 for index, (number, row) in enumerate(rows):  # not the filler that follows them
-                    yield number, row, [output[index] for output in outputs]
+                    yield number, row, [_entry(output, index, batch) for output in outputs]
 
         for _, group in groupby(answered(), lambda entry: entry[0]):
-            yield self.decode([(row, outputs) for _, row, outputs in group])
+            yield [(row, outputs) for _, row, outputs in group]
+
+    def picked(self, outputs: Arrays) -> Outputs:
+        return [outputs[name] for name in self.setup.outputs or outputs]
 
     def batches(self, examples: Iterable[Any]) -> Iterator[tuple[list[tuple[int, Row]], Arrays]]:
         """Rows with their examples' numbers, and the model's inputs for them."""
@@ -115,3 +126,11 @@ class Pipeline(ABC):
             served = ", ".join(map(format_shape, self.setup.gears))
             raise RefusedError(f"This artifact serves {served}, not {format_shape(needed)}.")
         return min(fitting, key=math.prod)
+
+
+def _entry(output: NDArray[Any], index: int, batch: int) -> NDArray[Any]:
+    if output.shape[:1] == (batch,):
+        return np.asarray(output[index])
+    if batch > 1:
+        raise RefusedError(f"An output is {format_shape(output.shape)} for a batch of {batch}.")
+    return output  # the model squeezed its batch away

@@ -62,13 +62,26 @@ def feed_for(inputs: Mapping[str, TensorSpec], arrays: Mapping[str, Any]) -> Arr
     for name, spec in inputs.items():
         if name not in arrays:
             raise RefusedError(f"The model needs an input {name}; it got {', '.join(arrays)}.")
-        feed[name] = np.asarray(arrays[name], spec.dtype, order="C")
+        feed[name] = _converted(name, np.asarray(arrays[name]), spec.dtype)
         if not spec.takes(feed[name].shape):
             raise RefusedError(
                 f"The model's input {name} is {spec.describe()}, "
                 f"not {format_shape(feed[name].shape)}."
             )
     return feed
+
+
+def _converted(name: str, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    try:
+        with np.errstate(invalid="ignore"):
+            converted = np.asarray(array, dtype, order="C")
+    except (ValueError, TypeError, OverflowError):
+        converted = None
+    if converted is None or (converted.dtype.kind in "biu" and (converted != array).any()):
+        raise RefusedError(f"The model's input {name} is {dtype}, which cannot hold its values.")
+    return converted
 
 
 def gear_of(gears: Sequence[Mapping[str, Sequence[int]]], inputs: Arrays) -> int:
@@ -88,6 +101,11 @@ def read_arrays(path: Path) -> Arrays:
         with np.load(path, allow_pickle=False) as saved:
             return dict(saved)
     except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
+        if "Object arrays" in str(error):
+            raise RefusedError(
+                f"{path} holds Python objects, as a pandas column does. Save texts with "
+                ".astype(str), and numbers with .astype(float) or .astype(int)."
+            ) from None
         raise RefusedError(
             f"Cannot read {path} ({error}). Save plain arrays with numpy.savez(FILE, NAME=array)."
         ) from None

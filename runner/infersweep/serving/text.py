@@ -22,7 +22,9 @@ class Text(Pipeline):
             folder, trust_remote_code=self.options["trusted"], **tokenizer_options
         )
         if self.options["pads"]:
-            self.padding = {"input_ids": self.tokenizer.pad_token_id or self.options["pad_id"]}
+            # The model's own id comes first: a decoder finds a text's last token by it.
+            ids = self.options["pad_id"], self.tokenizer.pad_token_id, 0
+            self.padding = {"input_ids": next(one for one in ids if one is not None)}
 
     def example(self, value: Any, context: str | None) -> Any:
         return (value,) if context is None else (value, context)

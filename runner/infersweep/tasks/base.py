@@ -1,21 +1,25 @@
 """What every task provides."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
 from infersweep import shapes as shaping
+from infersweep.comparator import Calls, losses
 from infersweep.digests import digest, digest_files
-from infersweep.errors import InputError
+from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset, Model
 from infersweep.serving.pipeline import ANY_SIZE, Outputs, Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec
 from infersweep.source import Source, descriptions
-from infersweep.tasks.distances import explained_variance
 from infersweep.workers import Imported
+
+_CHECKED_EXAMPLES = 12
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,6 @@ class Examples:
     labels: Sequence[Any] | None = None
     contents: Sequence[Any] | None = None
     """What tells one example from another, if that is not the input: the hash of its file."""
-    chance: float = 0
-    """The main metric of a random guess."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -51,8 +53,26 @@ class Examples:
 @dataclass(frozen=True)
 class Grades:
     metrics: dict[str, float]
-    scores: list[float]
-    """Each example's part in the main metric, which is their mean."""
+    scores: dict[str, list[float]]
+    """For each metric that a variant must keep: the examples' parts in it, which is their mean."""
+    chance: float = 0
+    """The main metric that these answers would get by luck alone."""
+    variance: float | None = None
+    """Of that, for one example. By default it is a coin's."""
+
+    @classmethod
+    def of(cls, **scores: list[float]) -> Self:
+        return cls({name: fmean(own) for name, own in scores.items()}, scores)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A job's answers beside its baseline's."""
+
+    answers: Sequence[Any]
+    baseline: Sequence[Any]
+    outputs: Calls
+    """For the examples that the task has checked."""
 
 
 class Task(ABC):
@@ -69,7 +89,9 @@ class Task(ABC):
     trains = False
     """Whether its sessions learn: each call takes a labelled batch, and gives a `loss`."""
     tolerance = 1e-3
-    """How far a lossless variant's output may be off, as a share of its largest magnitude."""
+    """How far a lossless variant's output may be off, as a share of each part's magnitude."""
+    output_names: ClassVar[Sequence[Sequence[str]]] = ()
+    """For each output that its pipeline reads, patterns for the name, the likeliest first."""
     only_arrays = ""
     """Why it cannot take texts or images, if it cannot."""
 
@@ -83,6 +105,51 @@ class Task(ABC):
     def digest(self) -> str:
         preprocessor = digest_files(descriptions(self.source.described_in, self.source.trusted))
         return digest([self.source, self.pipeline, self.options(), preprocessor])
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        """The names of the outputs that its pipeline reads. With no telling name, order counts."""
+        if not self.source.header:
+            return list(self.checkpoint_outputs())
+        floats = [n for n, spec in self.source.header.outputs.items() if "float" in spec.dtype]
+        if len(floats) < len(self.output_names):
+            raise InputError(
+                f"{self.source.task} reads {len(self.output_names)} output(s) of scores, and the "
+                f"model has {len(floats)}. To run it on plain tensors, set model.task=tensors."
+            )
+        named = [
+            next((n for pattern in patterns for n in floats if re.search(pattern, n.lower())), None)
+            for patterns in self.output_names
+        ]
+        others = (name for name in floats if name not in named)
+        return [name or next(others) for name in named]
+
+    @property
+    def required_outputs(self) -> list[str] | None:
+        """Those that every artifact must give, unless that is all that the source gives."""
+        return None if self.source.header else self.outputs  # an export drops a checkpoint's others
+
+    def notes(self) -> Iterator[str]:
+        """What the summary must say of how the model is read."""
+        if not (header := self.source.header):
+            return
+        if unread := [name for name in header.outputs if name not in self.outputs]:
+            yield (
+                f"Answers are read from the output {' and '.join(self.outputs)}. Only arrays as "
+                f"input return the others: {listing(unread, 4)}."
+            )
+        for name, kind in header.other_outputs.items():
+            yield (
+                f"The output {name} is returned as a table, with a column for each class."
+                if name in header.outputs
+                else f"The output {name} is a {kind}, and is neither checked nor returned."
+            )
+        if header.reduced_precision:
+            yield f"The file is already {header.reduced_precision}, so any variant of it is lossy."
+
+    def doubt(self, shapes: Shapes) -> str:
+        """Why a time measured at these shapes supports no recommendation, if it does not."""
+        return ""
 
     def options(self) -> dict[str, Any]:
         """For its pipeline."""
@@ -100,7 +167,7 @@ class Task(ABC):
         limit = list(shapes[name])
         if batch and limit:
             limit[0] = max(gear[0] for gear in served) or batch
-        return Setup(limit, served, self.names, self.options())
+        return Setup(limit, served, self.names, self.options(), self.outputs)
 
     @property
     def imported_pipeline(self) -> Imported:
@@ -122,7 +189,41 @@ class Task(ABC):
 
     @abstractmethod
     def samples(self, shapes: Shapes) -> list[Arrays]:
-        """Valid, seeded inputs. All are checked against the source; the first is timed."""
+        """Valid, seeded inputs. All are checked against the source."""
+
+    def timed_samples(self, shapes: Shapes) -> list[Arrays]:
+        return self.samples(shapes)[:1]
+
+    def unpadded_sample(self, shapes: Shapes) -> Arrays | None:
+        """The last of the samples without its padding, if it has some that the source can shed."""
+        return None
+
+    def served_shapes(self, shapes: Shapes) -> Shapes:
+        """The most that a shipped artifact with dynamic axes takes, if it was timed at these."""
+        return shapes
+
+    def longest_checked(self, shapes: Shapes) -> Shapes | None:
+        """A larger shape to check such an artifact at, if it serves one."""
+        return None
+
+    def in_calls(self, examples: Examples, shapes: Shapes) -> Examples:
+        """The examples as a job of these shapes runs them."""
+        return examples
+
+    def checked_numbers(self, examples: Examples) -> list[int]:
+        """The examples whose outputs are held to the source's: the extremes, and an even spread."""
+        sizes = [len(self.input_text(example)) for example in examples.inputs]
+        by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+        if len(by_size) <= _CHECKED_EXAMPLES:
+            return sorted(by_size)
+        steps = range(_CHECKED_EXAMPLES - 2)
+        spread = (by_size[step * (len(by_size) - 2) // len(steps)] for step in steps)
+        return sorted({*spread, *by_size[-2:]})
+
+    def checked(self, examples: Examples) -> Examples:
+        numbers = self.checked_numbers(examples)
+        inputs, keys = ([side[n] for n in numbers] for side in (examples.inputs, examples.keys))
+        return Examples(inputs, contents=keys)
 
     @abstractmethod
     def raw_sample(self, shapes: Shapes) -> Any:
@@ -134,22 +235,26 @@ class Task(ABC):
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[Any]) -> Grades:
         raise NotImplementedError
 
-    def agreement(self, answer: Any, baseline: Any) -> float:
-        return float(answer == baseline)
+    def agreement(self, scored: Scored) -> Grades:
+        pairs = zip(scored.answers, scored.baseline, strict=True)
+        return Grades.of(agreement=[float(mine == theirs) for mine, theirs in pairs])
 
-    def drift(self, ours: Outputs, exact: Outputs) -> float:
-        """How far one call's outputs have moved: the share of their variance that is lost."""
-        pairs = zip(ours, exact, strict=True)
-        return max(1 - explained_variance(mine, theirs) for mine, theirs in pairs)
+    def drift(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
+        """How far the outputs that it reads have moved from the exact ones, from 0 to 1."""
+        return fmean(losses([(ours, {n: exact[n] for n in self.outputs}) for ours, exact in calls]))
 
-    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+    def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         """The share of the main metric that outputs which move so far are likely to cost."""
-        return self.drift(ours, exact)
+        return self.drift(calls)
+
+    def read_outputs(self, calls: Calls) -> Iterator[tuple[Outputs, Outputs]]:
+        for ours, exact in calls:
+            yield [ours[name] for name in self.outputs], [exact[name] for name in self.outputs]
 
     def input_text(self, example: Any) -> str:
         if isinstance(example, tuple):
             return " | ".join(part for part in example if isinstance(part, str))
-        return example.name if isinstance(example, Path) else "an image in the data set"
+        return str(example) if isinstance(example, Path) else "an image in the data set"
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
         """Of an answer or a label. None where a person could not read it."""

@@ -2,29 +2,31 @@
 
 import re
 import unicodedata
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
 from infersweep.serving.classes import softmax
 from infersweep.serving.pipeline import Outputs, Prediction
-from infersweep.serving.tensors import TensorSpec
-from infersweep.tasks.base import Examples, Grades, Task
-from infersweep.tasks.distances import moved_probability
+from infersweep.serving.tensors import Arrays, TensorSpec
+from infersweep.tasks.base import Examples, Grades, Scored, Task
 from infersweep.tasks.formats import NamedNumber, read_text
+from infersweep.tasks.metrics import macro_f1_scores, moved_probability, number_agreements
 from infersweep.tasks.tables import Row, text_of
 
 
 class Labelled(Task):
     class_axis = 1
+    output_names = (("logit", "prob|score|softmax|pred"),)
 
     @cached_property
     def class_names(self) -> list[str]:
@@ -45,17 +47,19 @@ class Labelled(Task):
         named = len(self.source.config.get("id2label") or ())
         if not self.source.header:
             return named or 2  # save_pretrained() leaves out the default of two unnamed classes
-        return (
-            next(iter(self.source.header.outputs.values())).fixed(self.class_axis) or named or None
-        )
+        return self.source.header.outputs[self.outputs[0]].fixed(self.class_axis) or named or None
+
+    @property
+    def gives_probabilities(self) -> bool:
+        header = self.source.header
+        return bool(header and self.outputs[0] in header.probability_outputs)
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"classes": self.class_names}
 
     def probabilities(self, outputs: Outputs) -> NDArray[Any]:
-        is_given = self.source.header and self.source.header.gives_probabilities
         scores = outputs[0].reshape(-1, len(self.class_names))
-        return scores if is_given else softmax(scores)
+        return scores if self.gives_probabilities else softmax(scores)
 
     def label_text(self, label: object, place: str) -> str:
         """A data set's name for its class, unless the model has no names to match it with."""
@@ -76,23 +80,24 @@ class Classifier(Labelled):
         is_regression = config.get("problem_type") == "regression" or (
             not self.chooses_one and "Identity" in str(own)
         )
-        if is_regression or (self.source.header and self.source.header.gives_probabilities):
+        if is_regression or self.gives_probabilities:
             activation = "none"
         return super().options() | {"activation": activation, "chooses_one": self.chooses_one}
 
-    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+    def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         if not self.chooses_one:
-            return self.drift(ours, exact)
-        return float(moved_probability(*map(self.probabilities, (ours, exact))).mean())
+            return self.drift(calls)
+        pairs = (map(self.probabilities, pair) for pair in self.read_outputs(calls))
+        return fmean(moved_probability(*pair).mean() for pair in pairs)
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
         return self.class_names[int(answer)] if self.chooses_one else None
 
-    def agreement(self, answer: Any, baseline: Any) -> float:
-        if self.chooses_one:
-            return super().agreement(answer, baseline)
-        gap = max(abs(a - b) / max(1, abs(b)) for a, b in zip(answer, baseline, strict=True))
-        return round(max(0.0, float(1 - gap)), 6)
+    def agreement(self, scored: Scored) -> Grades:
+        if not self.chooses_one:
+            return Grades.of(agreement=number_agreements(scored.answers, scored.baseline))
+        by_class = _macro_f1_scores(scored.answers, scored.baseline)
+        return Grades.of(**super().agreement(scored).scores, agreement_f1=by_class)
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         return {"logits": TensorSpec("float32", ("batch", len(self.class_names)))}
@@ -116,16 +121,20 @@ class Classifier(Labelled):
                 f"The {len(labels)} scored examples hold only one class, "
                 f"{self.class_names[labels[0]]}. Add dataset.seed=0 to sample from the whole file."
             )
-        chance = 1 / len(self.class_names)
-        return Examples(examples.inputs, labels, examples.contents, chance, tuple(notes))
+        return Examples(examples.inputs, labels, examples.contents, tuple(notes))
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> Grades:
-        right = [float(p.answer == label) for p, label in zip(predictions, labels, strict=True)]
-        return Grades({self.main_metric: fmean(right), **self.metrics(predictions, labels)}, right)
-
-    @abstractmethod
-    def metrics(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> dict[str, float]:
-        """Those besides the share of right answers."""
+        """Accuracy alone would hide the loss of a rare class, so a variant must keep F1 too."""
+        answers = [prediction.answer for prediction in predictions]
+        right = [float(answer == label) for answer, label in zip(answers, labels, strict=True)]
+        grades = Grades.of(**{self.main_metric: right}, f1=_macro_f1_scores(answers, labels))
+        if len(set(labels)) == 1:
+            return replace(grades, chance=1 / len(self.class_names))
+        # What the same answers would score if they were shuffled, as in Cohen's kappa.
+        p, q = (np.bincount(s, minlength=len(self.class_names)) / len(s) for s in (answers, labels))
+        chance = float(p @ q)
+        variance = max(0.0, float(chance + chance**2 - (p * q) @ (p + q)))
+        return replace(grades, chance=chance, variance=variance)
 
     def _match(self, rows: Sequence[Row], dataset: Dataset) -> list[int]:
         """By the model's name for the class, else by a synonym in that name, else by number."""
@@ -152,6 +161,10 @@ class Classifier(Labelled):
                     f"number, as in 'dataset.labels={{{text or 'OLD'}: 0}}'."
                 )
         return [min(classes[label]) for label in wanted]
+
+
+def _macro_f1_scores(answers: Sequence[int], labels: Sequence[int]) -> list[float]:
+    return macro_f1_scores([{(one,)} for one in answers], [{(one,)} for one in labels])
 
 
 def plain(label: str) -> str:

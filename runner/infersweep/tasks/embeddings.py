@@ -2,23 +2,28 @@
 
 import json
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from infersweep.manifest import Dataset, Model
-from infersweep.serving.pipeline import Outputs, Prediction
-from infersweep.serving.tensors import TensorSpec
+from infersweep.serving.pipeline import Prediction
+from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.source import Source
-from infersweep.tasks.base import Examples, Grades
+from infersweep.tasks.base import Examples, Grades, Scored
+from infersweep.tasks.metrics import number_agreements
 from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
 from infersweep.tasks.tables import read_table
 from infersweep.tasks.text import TextTask
+
+_EXAMPLES_FOR_A_CENTRE = 8
 
 
 class Embeddings(TextTask):
     pipeline = "embeddings:Embedder"
     main_metric = "spearman"
+    output_names = (("sentence_emb", "text_embeds|^embedding", "last_hidden|token_emb"),)
 
     def __init__(self, source: Source, model: Model) -> None:
         super().__init__(source, model)
@@ -57,17 +62,28 @@ class Embeddings(TextTask):
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
         return spearman_grades(predictions, labels)
 
-    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+    def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         """Pooling averages much of the tokens' error away."""
-        mine, theirs = (one[0].reshape(-1, one[0].shape[-1]).mean(0) for one in (ours, exact))
-        return 1 - self.agreement(mine, theirs)
+        pooled = (
+            [one[0].reshape(-1, one[0].shape[-1]).mean(0) for one in pair]
+            for pair in self.read_outputs(calls)
+        )
+        return 1 - fmean(_cosines(*zip(*pooled, strict=True)))
 
-    def agreement(self, answer: Any, baseline: Any) -> float:
-        if isinstance(baseline, float):  # the similarity of a pair
-            closeness = 1 - abs(answer - baseline)
-        else:
-            closeness = np.dot(answer, baseline) / np.linalg.norm(answer) / np.linalg.norm(baseline)
-        return round(max(0.0, float(np.nan_to_num(closeness))), 6)
+    def agreement(self, scored: Scored) -> Grades:
+        are_pairs = isinstance(scored.baseline[0], float)
+        measure = number_agreements if are_pairs else _cosines
+        return Grades.of(agreement=measure(scored.answers, scored.baseline))
+
+
+def _cosines(ours: Sequence[Any], exact: Sequence[Any]) -> list[float]:
+    """Around the exact embeddings' mean: many models point all texts nearly the same way."""
+    mine, theirs = np.array(ours, float), np.array(exact, float)
+    if len(np.unique(theirs, axis=0)) >= _EXAMPLES_FOR_A_CENTRE:
+        mine, theirs = mine - theirs.mean(0), theirs - theirs.mean(0)
+    norms = np.linalg.norm(mine, axis=1) * np.linalg.norm(theirs, axis=1)
+    cosines = np.nan_to_num((mine * theirs).sum(1) / np.where(norms, norms, 1))
+    return list(map(float, np.where((mine == theirs).all(1), 1, cosines.clip(0, 1))))
 
 
 def _modes(config: dict[str, Any]) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from statistics import fmean
@@ -19,7 +20,7 @@ from infersweep.serving.images import open_image
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.source import Source
-from infersweep.tasks.base import Examples
+from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.classification import Classifier
 from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 
@@ -94,9 +95,10 @@ class ImageClassification(Classifier):
         images, contents = zip(*(_checked(path.parent, row) for row in rows), strict=True)
         return self.labelled(Examples(images, contents=contents, notes=tuple(notes)), rows, dataset)
 
-    def metrics(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> dict[str, float]:
-        pairs = zip(predictions, labels, strict=True)
-        return {"top5": fmean(label in prediction.details["top"] for prediction, label in pairs)}
+    def grade(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> Grades:
+        grades, pairs = super().grade(predictions, labels), zip(predictions, labels, strict=True)
+        top5 = fmean(label in prediction.details["top"] for prediction, label in pairs)
+        return replace(grades, metrics=grades.metrics | {"top5": top5})
 
 
 def _size(file: Path, config: dict[str, Any]) -> tuple[int, ...]:

@@ -10,31 +10,40 @@ from typing import Any
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset
 from infersweep.serving.classes import softmax
-from infersweep.serving.pipeline import Outputs, Prediction
-from infersweep.serving.tensors import Shapes, TensorSpec
+from infersweep.serving.pipeline import Prediction
+from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.distances import moved_probability
 from infersweep.tasks.formats import read_json
+from infersweep.tasks.metrics import moved_probability
 from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["question", "context"]], labels=("answers", "answer"))
+_RANDOM_SPAN = 0.05  # about the F1 of a span that is picked at random
 
 
 class QuestionAnswering(TextTask):
     pipeline = "answers:Answerer"
     main_metric = "f1"
     default_length = 384
+    output_names = (("start|begin",), ("(?<![a-z])end|end$",))
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         return dict.fromkeys(
             ["start_logits", "end_logits"], TensorSpec("float32", ("batch", "length"))
         )
 
-    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+    def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         """Of the start and of the end: an answer with one of them wrong keeps about half its F1."""
-        moves = (moved_probability(softmax(ours[end]), softmax(exact[end])) for end in (0, 1))
-        return fmean(move.mean() for move in moves)
+        return fmean(
+            moved_probability(softmax(ours[end]), softmax(exact[end])).mean()
+            for ours, exact in self.read_outputs(calls)
+            for end in (0, 1)
+        )
+
+    def served_shapes(self, shapes: Shapes) -> Shapes:
+        """A long context is read in windows, of the length that was scored."""
+        return shapes
 
     def answer_text(self, answer: Any, example: Any) -> str:
         return (answer if isinstance(answer, str) else answer[0]) or "no answer"
@@ -68,7 +77,10 @@ class QuestionAnswering(TextTask):
             [float(max(metric(gold, p.answer) for gold in golds)) for p, golds in pairs]
             for metric in (compute_f1, compute_exact)
         )
-        return Grades({"f1": fmean(f1), "exact_match": fmean(exact)}, f1)
+        # A model that abstains at random is right whenever the question has no answer.
+        luck = fmean(not p.answer for p in predictions) * fmean(golds == [""] for golds in labels)
+        metrics = {"f1": fmean(f1), "exact_match": fmean(exact)}
+        return Grades(metrics, {"f1": f1}, chance=luck + (1 - luck) * _RANDOM_SPAN)
 
 
 def _squad(path: Path, content: dict[str, Any]) -> list[Row]:

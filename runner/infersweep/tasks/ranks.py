@@ -33,7 +33,8 @@ def spearman_grades(predictions: Sequence[Prediction], labels: Sequence[float]) 
     x, y = (np.nan_to_num(zscore(rankdata(v))) for v in ([p.answer for p in predictions], labels))
     spearman = float(np.mean(x * y))
     # Linearised, a correlation is a mean, whose paired interval is known.
-    return Grades({"spearman": spearman}, (x * y + spearman * (1 - (x * x + y * y) / 2)).tolist())
+    scores = (x * y + spearman * (1 - (x * x + y * y) / 2)).tolist()
+    return Grades({"spearman": spearman}, {"spearman": scores}, variance=1)
 
 
 def _score(row: Row) -> float:

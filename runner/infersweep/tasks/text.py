@@ -20,6 +20,7 @@ _ROLES = {
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", ".model")
 # These number their positions from just past the padding token's id.
 _POSITIONS_AFTER_PADDING = ("roberta", "camembert", "mpnet", "longformer")
+_LONGEST_CHECKED = 512  # attention's memory grows with the square of the length
 
 
 def role_of(name: str) -> str:
@@ -73,7 +74,7 @@ class TextTask(Task):
         segments = None if kinds is None else kinds > 1
         return super().options() | {
             "pads": self.pads_rows,
-            "pad_id": self.pad_id,
+            "pad_id": self.source.config.get("pad_token_id"),
             "segments": segments,
         }
 
@@ -109,6 +110,24 @@ class TextTask(Task):
         real = positions <= shape[1] // 2  # a build that ignores the mask must not pass
         padded = full | {"input_ids": np.where(real, ids, self.pad_id), "attention_mask": real}
         return [{name: one[role] for role, name in self.names.items()} for one in (full, padded)]
+
+    def unpadded_sample(self, shapes: Shapes) -> Arrays | None:
+        if "attention_mask" not in self.names or self.inputs[self.names["input_ids"]].fixed(1):
+            return None
+        padded = self.samples(shapes)[-1]
+        length = padded[self.names["attention_mask"]][0].sum()
+        return {name: array[:, :length] for name, array in padded.items()}
+
+    def served_shapes(self, shapes: Shapes) -> Shapes:
+        if not self.longest or self.inputs[self.names["input_ids"]].fixed(1):
+            return shapes
+        return {name: (rows, max(length, self.longest)) for name, (rows, length) in shapes.items()}
+
+    def longest_checked(self, shapes: Shapes) -> Shapes | None:
+        name = self.names["input_ids"]
+        length = min(self.served_shapes(shapes)[name][1], _LONGEST_CHECKED)
+        shape = self.inputs[name].fixed(0) or 1, length
+        return dict.fromkeys(shapes, shape) if length > shapes[name][1] else None
 
     def raw_sample(self, shapes: Shapes) -> Any:
         return (self.filler(shapes, reserved=2),)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from infersweep.manifest import Dataset
-from infersweep.serving.pipeline import Outputs, Prediction
+from infersweep.serving.pipeline import Prediction
 from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.classification import Classifier
 from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
@@ -20,12 +20,6 @@ class TextClassification(Classifier, TextTask):
         rows = read_table(dataset, TEXT_COLUMNS)
         return self.labelled(Examples([row.texts for row in rows]), rows, dataset)
 
-    def metrics(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> dict[str, float]:
-        from sklearn.metrics import f1_score
-
-        answers = [prediction.answer for prediction in predictions]
-        return {"f1": float(f1_score(labels, answers, average="macro"))}
-
 
 class TextScoring(TextClassification):
     """A model with one output, such as a reranker."""
@@ -38,6 +32,3 @@ class TextScoring(TextClassification):
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
         return spearman_grades(predictions, labels)
-
-    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
-        return 1 - self.agreement(ours[0].ravel(), exact[0].ravel())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,13 @@ import numpy as np
 
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
-from infersweep.serving.pipeline import Outputs, Prediction
+from infersweep.serving.pipeline import Prediction
 from infersweep.serving.spans import spans
-from infersweep.serving.tensors import Shapes, TensorSpec
-from infersweep.tasks.base import Examples, Grades
+from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
+from infersweep.tasks.base import Examples, Grades, Scored
 from infersweep.tasks.classification import Labelled, plain
-from infersweep.tasks.distances import moved_probability
 from infersweep.tasks.formats import STRUCTURED, read_text
+from infersweep.tasks.metrics import macro_f1_scores, moved_probability
 from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
@@ -31,11 +32,20 @@ class TokenClassification(Labelled, TextTask):
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         return {"logits": TensorSpec("float32", ("batch", "length", len(self.class_names)))}
 
-    def expected_loss(self, ours: Outputs, exact: Outputs) -> float:
+    def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         """F1 counts entities, so what moves is set against the tokens that are in one."""
-        mine, theirs = map(self.probabilities, (ours, exact))
-        inside = np.array([name != "O" for name in self.class_names])[theirs.argmax(-1)]
-        return min(1.0, float(moved_probability(mine, theirs).sum() / max(1, inside.sum())))
+        moved, inside = 0.0, 0
+        is_entity = np.array([name != "O" for name in self.class_names])
+        for pair in self.read_outputs(calls):
+            mine, theirs = map(self.probabilities, pair)
+            moved += moved_probability(mine, theirs).sum()
+            inside += is_entity[theirs.argmax(-1)].sum()
+        return min(1.0, float(moved / max(1, inside)))
+
+    def agreement(self, scored: Scored) -> Grades:
+        """Most sentences may hold no entity, so the entities themselves must agree too."""
+        by_kind = macro_f1_scores(*map(_entity_sets, (scored.answers, scored.baseline)))
+        return Grades.of(**super().agreement(scored).scores, agreement_f1=by_kind)
 
     def input_text(self, example: Any) -> str:
         return " ".join(example)
@@ -65,7 +75,7 @@ class TokenClassification(Labelled, TextTask):
         words = [tuple(text_of(word, row.place) for word in row.inputs[0]) for row in rows]
         if rows[0].label is None:
             return Examples(words)
-        return Examples(words, self._entities(rows, dataset), chance=_CHANCE)
+        return Examples(words, self._entities(rows, dataset))
 
     def _entities(self, rows: Sequence[Row], dataset: Dataset) -> list[list[tuple[str, int, int]]]:
         renamed = {plain(old): new for old, new in (dataset.labels or {}).items()}
@@ -88,12 +98,14 @@ class TokenClassification(Labelled, TextTask):
         return labels
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[Any]) -> Grades:
-        pairs = [(set(p.answer), set(gold)) for p, gold in zip(predictions, labels, strict=True)]
-        right = np.array([2 * len(found & gold) for found, gold in pairs])
-        counts = np.array([len(found) + len(gold) for found, gold in pairs])
-        f1 = float(right.sum() / counts.sum()) if counts.any() else 1.0
-        # F1 is a ratio of sums. Linearised, it is a mean, whose paired interval is known.
-        return Grades({"f1": f1}, (f1 + (right - f1 * counts) / (counts.mean() or 1)).tolist())
+        sides = _entity_sets([p.answer for p in predictions]), _entity_sets(labels)
+        as_one_kind = ([{("", *entity) for entity in own} for own in side] for side in sides)
+        grades = Grades.of(f1=macro_f1_scores(*as_one_kind), macro_f1=macro_f1_scores(*sides))
+        return replace(grades, chance=_CHANCE)
+
+
+def _entity_sets(answers: Sequence[Any]) -> list[set[tuple[Any, ...]]]:
+    return [set(map(tuple, entities)) for entities in answers]
 
 
 def _conll(path: Path, with_labels: bool) -> Iterator[Row]:

@@ -55,6 +55,16 @@ class TextTraining(TextClassification):
     def samples(self, shapes: Shapes) -> list[Arrays]:
         return [self._real(shapes) if self.rows else self._generated(shapes)] * CHECKED_STEPS
 
+    def unpadded_sample(self, shapes: Shapes) -> None:
+        return None
+
+    def served_shapes(self, shapes: Shapes) -> Shapes:
+        return shapes
+
+    @property
+    def required_outputs(self) -> list[str]:
+        return ["loss"]
+
     def _real(self, shapes: Shapes) -> Arrays:
         from infersweep.serving.text import TextClassifier  # only in a worker: it is slow
 
