@@ -14,6 +14,7 @@ from infersweep.plan import Job
 from infersweep.progress import Progress
 from infersweep.refusals import install_advice
 from infersweep.serving.tensors import Shapes
+from infersweep.source import Source
 from infersweep.steps import Artifact, Step
 from infersweep.tasks.base import Examples
 from infersweep.workers import Call, Imported, Reply, Workers
@@ -40,6 +41,8 @@ class Executor:
             reply = self.workers.call(call, self.log, timeout, report)
         except ImportError as error:
             raise UnsupportedError(f"{error}. {install_advice(self.job.backend)}") from None
+        if any(isinstance(argument, Source) for argument in call.arguments.values()):
+            self.job.request.source.require_unchanged()
         for payer in () if call.endless else payers:
             payer.seconds_left -= reply.seconds / len(payers)
         return reply

@@ -2,7 +2,6 @@
 
 import glob
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +40,27 @@ def download_onnx(name: str, revision: str | None, file: str, beside: Sequence[s
 
 
 def refuse_onnx_only(name: str, commit: str) -> None:
+    files = _file_names(name, commit)
+    graphs = [file for file in files if file.endswith(".onnx")]
+    if graphs and not any(file.endswith((".safetensors", ".bin")) for file in files):
+        raise InputError(
+            f"{name} holds no checkpoint; name the file: "
+            f"model.source={FILE}{name}/{min(graphs, key=len)}"
+        )
+
+
+def has_pickled_weights(name: str, commit: str) -> bool:
+    return any(file.endswith(".bin") for file in _file_names(name, commit))
+
+
+def _file_names(name: str, commit: str) -> list[str]:
+    """Empty if the Hub is out of reach."""
     from huggingface_hub import model_info
 
-    with suppress(OSError):  # offline, the usual message will do
-        files = [file.rfilename for file in model_info(name, revision=commit).siblings or ()]
-        graphs = [file for file in files if file.endswith(".onnx")]
-        if graphs and not any(file.endswith((".safetensors", ".bin")) for file in files):
-            raise InputError(
-                f"{name} holds no checkpoint; name the file: "
-                f"model.source={FILE}{name}/{min(graphs, key=len)}"
-            )
+    try:
+        return [file.rfilename for file in model_info(name, revision=commit).siblings or ()]
+    except OSError:
+        return []
 
 
 def data_set(name: str, subset: str | None, split: str | None) -> Any:

@@ -28,6 +28,8 @@ _TASK_BY_HEAD = {
     "ForQuestionAnswering": "question-answering",
     "ForImageClassification": "image-classification",
 }
+_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_AUDIO_KEYS = {"num_mel_bins", "conv_dim", "input_feat_per_channel", "sampling_rate"}
 _USUAL_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "pixel_values"}
 _TASKS = (*_TASK_BY_HEAD.values(), "feature-extraction")
 _OTHER_NAMES = {"sentence-similarity": "feature-extraction", "ner": "token-classification"}
@@ -75,9 +77,16 @@ class Source:
     @cached_property
     def content(self) -> str:
         """The Hub's commit, or a hash of the files."""
+        self.require_unchanged()
         return self.commit or digest_files(self.files)
 
-    @property
+    def require_unchanged(self) -> None:
+        """Else what is built now would be cached, and reported, under the old content's hash."""
+        stats = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.files)]
+        if vars(self).setdefault("_first_stats", stats) != stats:
+            raise InputError(f"{self.path} changed during the sweep. Run it again, or on a copy.")
+
+    @cached_property
     def digest(self) -> str:
         return digest([self.content, self.task, self.trusted, self.config])
 
@@ -167,15 +176,21 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
             f"{model.source} is a timm checkpoint. Export it to ONNX, and give that file with "
             "model.task=image-classification and model.image."
         )
+    _refuse_other_tasks(folder, model, config)
     if with_weights and not weights:
+        is_pickled = any(folder.glob(PICKLED_WEIGHTS)) or (
+            commit and not model.trust and hub.has_pickled_weights(model.source or "", commit)
+        )
+        if commit and not is_pickled:
+            raise InputError(
+                f"The weights of {model.source} are not downloaded, and the Hugging Face Hub gave "
+                "no model.safetensors. Check the network, and that HF_HUB_OFFLINE is not set."
+            )
         advice = (
-            " Weights in a pytorch_model.bin are a pickle, which can run code: if it has one and "
-            "you trust it, add model.trust=true."
+            " Its pytorch_model.bin is a pickle, which can run code: if you trust it, add "
+            "model.trust=true."
         )
-        may_be_pickled = not model.trust and (commit or any(folder.glob(PICKLED_WEIGHTS)))
-        raise InputError(
-            f"{model.source} has no model.safetensors.{advice if may_be_pickled else ''}"
-        )
+        raise InputError(f"{model.source} has no model.safetensors.{advice * bool(is_pickled)}")
     if with_weights and "auto_map" in config and not model.trust:
         raise InputError(
             f"{model.source} comes with code of its own. If you have read it and trust it, add "
@@ -191,15 +206,37 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
             "that file; it can be scored on .npz files of its inputs."
         )
     if not task or task == "tensors":
-        architecture = (config.get("architectures") or ["of no stated architecture"])[0]
         raise InputError(
-            f"Cannot tell the task of {model.source}, which is {architecture}. Set model.task to "
-            f"one of {', '.join(_TASKS)}, or export it and give the .onnx file."
+            f"Cannot tell the task of {model.source}, which is {_architecture(config)}. Set "
+            f"model.task to one of {', '.join(_TASKS)}, or export it and give the .onnx file."
         )
     code = _own_code(folder) if model.trust else []
     files = (*weights, *sorted(folder.glob(_INDEX)), folder / "config.json", *code)
     described_in = _tokenizer_folder(model) or folder
     return Source("checkpoint", folder, files, task, model.trust, config, described_in, commit)
+
+
+def _refuse_other_tasks(folder: Path, model: Model, config: dict[str, Any]) -> None:
+    """Their encoder would run without its head, and the verdict would be about another model."""
+    architecture = _architecture(config)
+    if _AUDIO_KEYS & config.keys():
+        task, advice = "speech or audio", ""
+    elif _named_task(model) in _TASK_BY_HEAD.values() or architecture.endswith((*_TASK_BY_HEAD,)):
+        return
+    elif config.get("is_encoder_decoder") and "vocab_size" in config:
+        task, advice = "text-to-text generation", ""
+    elif architecture.endswith(_GENERATING_HEADS) and not (folder / "modules.json").exists():
+        task, advice = "text generation", " To embed texts with it, save it from AutoModel."
+    else:
+        return
+    raise InputError(
+        f"{model.source} is a model for {task} ({architecture}), which infersweep does not run. "
+        f"An ONNX file of it can be swept on plain tensors.{advice}"
+    )
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or ["of no stated architecture"])[0])
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -220,7 +257,7 @@ def _named_task(model: Model) -> str | None:
 
 
 def inferred_task(config: dict[str, Any]) -> str | None:
-    architecture = (config.get("architectures") or [""])[0]
+    architecture = _architecture(config)
     if architecture.endswith("Model") and "Head" not in architecture and "vocab_size" in config:
         return "feature-extraction"
     return next((task for head, task in _TASK_BY_HEAD.items() if architecture.endswith(head)), None)
