@@ -81,7 +81,7 @@ reference:                  # the backend whose outputs define "right", by kind 
   onnx: onnxruntime         # for an .onnx file
 
 goal:
-  min_retention: 0.99       # of the baseline's main metric
+  min_retention: 0.99       # of the baseline's main metric, and of a classifier's macro F1
   max_latency_ms: null      # of the median
   max_size_mb: null         # of the files that the runtime loads
 
@@ -98,6 +98,9 @@ profile: false              # time each operator too, in a run of its own
 timeout: 1800               # seconds a job may take, outside tuning
 output_dir: null            # default: a new dated folder under outputs/
 cache_dir: null             # default: $XDG_CACHE_HOME/infersweep, else ~/.cache/infersweep
+
+report:
+  examples: false           # true shows the text of changed examples on the page, which MLflow gets too
 
 mlflow:
   tracking_uri: null        # default: $MLFLOW_TRACKING_URI, else mlflow.db in the working folder

@@ -79,7 +79,7 @@ def test_pruning_goes_by_age_or_size_and_breaks_no_sweep_folder(build, tmp_path)
     build(chain("c", "d"))
     assert pruning.prune(tmp_path / "cache", 200, 10_000) == []
     assert len(pruning.prune(tmp_path / "cache", 50, None)) == 2
-    assert len(pruning.prune(tmp_path / "cache", None, 300)) == 1
+    assert len(pruning.prune(tmp_path / "cache", None, 400)) == 1
     assert len(pruning.items(tmp_path / "cache")) == 1
     assert (tmp_path / "convert/file").read_text() == "a" * 1000 + "b"
 

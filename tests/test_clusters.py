@@ -97,7 +97,7 @@ def test_a_launcher_gets_no_secret_and_a_nodes_refusal_is_a_row(tmp_path, models
 
 def test_a_node_that_sees_another_disk_says_so(models, tmp_path):
     (job,) = plan(
-        compose([f"model.source={models}/dense.onnx", "input_shape=1x32"], tmp_path), (), True
+        compose([f"model.source={models}/dense.onnx", "input_shape=1x32"], tmp_path), {}, True
     )
     ticket = Ticket(
         job.order, job.order, "another model", tmp_path / "elsewhere", tmp_path / "sign"

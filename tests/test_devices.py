@@ -47,7 +47,7 @@ def test_a_runtime_that_cannot_use_the_gpu_never_runs_in_its_name(tmp_path, mode
     assert (done.returncode, table.latency_p50_ms.count()) == (1, 0)
     assert table.cpu.str.endswith(" with Mock GPU").all()
     assert "finds no GPU" in table.reason[0]
-    assert "pip install onnxruntime-gpu" in table.reason[1]
+    assert "pip install 'onnxruntime-gpu[cuda,cudnn]'" in table.reason[1]
 
 
 @no_gpu

@@ -41,8 +41,10 @@ def test_report_joins_one_machines_sweeps_and_keeps_others_apart(tmp_path):
         (result("x", 5.2), 0, "same"),
         (result("x", 4), 0, "faster"),
         (result("x", 5.75), 1, "**slower**"),
-        (result("x", 5.75).replace(round_medians_ms=(4, 5.75, 8)), 0, "same"),
+        (result("x", 5.75).replace(round_medians_ms=(5, 5.75, 6.5)), 0, "within the noise"),
+        (result("x", 9.95).replace(round_medians_ms=(4, 9.95, 20)), 1, "**inconclusive: it may"),
         (result("x", 5, metrics={"accuracy": 0.88}), 1, "**lost accuracy**"),
+        (result("x", 5, environment={"data": "b"}), 1, "inconclusive: scored on other examples"),
         (result("x", 5, status="failed", reason="a | b"), 1, r"stopped working (failed): a \| b"),
         (result("y", 5), 0, "not in the new sweep"),
     ],
@@ -97,7 +99,7 @@ def test_the_page_works_offline_and_keeps_text_as_text(browser, tmp_path, jobs, 
         "examples": [{"input": hostile, "answer": "=1+1", "baseline": "b"}],
     }
     (tmp_path / "out/<i>job0/benchmark/changed.json").write_text(json.dumps(changed))
-    assert main(["report", folder]) == 0
+    assert main(["report", folder, "--examples"]) == 0
 
     screen = {"width": width, "height": 2400, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)

@@ -19,9 +19,9 @@ net (float[N, 3, 16, 16] image, float[N, 8] bias) => (float[N, 8] scores, float[
 _WORDS = ["good", "bad", "film", "plot", "very", "dull"]
 
 
-def onnx_source(folder: Path) -> tuple[list[str], dict[str, np.ndarray]]:
+def onnx_source(folder: Path, seed: int) -> tuple[list[str], dict[str, np.ndarray]]:
     """The overrides that name it and its data, and the inputs of one call."""
-    model, random = onnx.parser.parse_model(_GRAPH), np.random.default_rng(0)
+    model, random = onnx.parser.parse_model(_GRAPH), np.random.default_rng(seed)
 
     def noise(*shape: int) -> np.ndarray:
         return random.standard_normal(shape, np.float32)
@@ -38,9 +38,9 @@ def onnx_source(folder: Path) -> tuple[list[str], dict[str, np.ndarray]]:
     return [f"model.source='{folder}/net.onnx'", *overrides], sample
 
 
-def checkpoint_source(folder: Path) -> tuple[list[str], dict[str, np.ndarray]]:
+def checkpoint_source(folder: Path, seed: int) -> tuple[list[str], dict[str, np.ndarray]]:
     """Torch stays in a process of its own: some runtimes crash beside it."""
-    subprocess.run([sys.executable, "-m", __name__, folder], check=True)
+    subprocess.run([sys.executable, "-m", __name__, folder, str(seed)], check=True)
     overrides = [f"model.source='{folder}/bert'", "input_shape=1x16"]
     for part, words in {"dataset": _WORDS, "calibration": _WORDS[::-1]}.items():
         rows = (f"{' '.join(words[:count])}\t{count % 2}\n" for count in range(1, len(words)))
@@ -50,10 +50,10 @@ def checkpoint_source(folder: Path) -> tuple[list[str], dict[str, np.ndarray]]:
     return overrides, {"input_ids": ones * 5, "attention_mask": ones, "token_type_ids": ones * 0}
 
 
-def _save_checkpoint(folder: Path) -> None:
+def _save_checkpoint(folder: Path, seed: int) -> None:
     import transformers
 
-    transformers.set_seed(0)
+    transformers.set_seed(seed)
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *_WORDS]
     (folder / "vocab.txt").write_text("\n".join(tokens))
     transformers.BertTokenizerFast(str(folder / "vocab.txt")).save_pretrained(folder / "bert")
@@ -62,4 +62,4 @@ def _save_checkpoint(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _save_checkpoint(Path(sys.argv[1]))
+    _save_checkpoint(Path(sys.argv[1]), int(sys.argv[2]))

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import ClassVar
@@ -28,6 +29,7 @@ _SETTINGS = {
     "quantization": choices("quantization"),
     "precision": ["fp32", "fp16", "bf16"],
 }
+_SERVICE = "infersweep_conformance.service"
 _LIGHT = """
 import sys
 from importlib.metadata import packages_distributions
@@ -53,10 +55,10 @@ np.testing.assert_raises(Exception, predict, {name: a[0] for name, a in inputs.i
 class Bench:
     """Sweeps one backend over the kind of source, and in the scope, that it takes."""
 
-    def __init__(self, name: str, folder: Path, workers: Workers) -> None:
+    def __init__(self, name: str, folder: Path, workers: Workers, seed: int = 0) -> None:
         self.backend, self.folder, self.workers = find_backend(name), folder, workers
         make = onnx_source if "onnx" in self.backend.offers("source") else checkpoint_source
-        source, self.sample = make(folder)
+        source, self.sample = make(folder, seed)
         self.scope = self.backend.offers("measure.scope")[0]
         timing = "measure.iterations=4", "measure.rounds=2", f"measure.scope={self.scope}"
         self.overrides = [*source, *timing, f"backend={name}", f"cache_dir='{folder}/cache'"]
@@ -70,6 +72,20 @@ class Bench:
         run(jobs, self.workers, Progress(), claim_for(jobs))
         results = {job.folder: read_result(job.folder) for job in jobs}
         return {folder: result for folder, result in results.items() if result and result.requested}
+
+    @cached_property
+    def export(self) -> Path:
+        if self.scope == "training_step":
+            pytest.skip("it serves no model")
+        (folder,) = self.sweep()
+        shipping.export(folder, export := self.folder / "export")
+        return export
+
+    def run_script(self, folder: Path, *words: str | Path) -> None:
+        """In a process of its own, beside `inputs.npz`."""
+        np.savez(folder / "inputs.npz", allow_pickle=False, **self.sample)
+        done = subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
 
 
 class Conformance:
@@ -125,12 +141,14 @@ class Conformance:
             assert len((folder / "profiling/operators.csv").read_text().splitlines()) > 1
 
     def test_its_export_runs_alone_and_keeps_calls_apart(self, bench: Bench) -> None:
-        if bench.scope == "training_step":
-            pytest.skip("it serves no model")
-        (folder,) = bench.sweep()
-        shipping.export(folder, export := bench.folder / "export")
-        np.savez(export / "inputs.npz", allow_pickle=False, **bench.sample)
-        package = package_of(bench.backend.session)
-        command = [sys.executable, "-c", _SHIPPED, package]
-        done = subprocess.run(command, cwd=export, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        bench.run_script(bench.export, "-c", _SHIPPED, package_of(bench.backend.session))
+
+    def test_threads_that_share_a_model_each_get_their_own_answer(self, bench: Bench) -> None:
+        bench.run_script(bench.folder, "-m", _SERVICE, "threads", bench.export)
+
+    def test_a_loaded_model_outlives_its_folder_and_a_reload_gives_the_new_one(
+        self, bench: Bench, tmp_path: Path
+    ) -> None:
+        first = bench.export
+        second = Bench(self.backend, tmp_path, bench.workers, seed=1).export
+        bench.run_script(tmp_path, "-m", _SERVICE, "reload", first, second)

@@ -36,6 +36,8 @@ def require_provider(session: Any, provider: str) -> None:
 
 
 class OnnxRuntimeSession:
+    thread_safe = True
+
     def __init__(
         self, folder: Path, threads: int, device: str = "cpu", trace: Path | None = None
     ) -> None:

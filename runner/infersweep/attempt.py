@@ -61,6 +61,7 @@ class Attempt:
     error: JobError | None = None
     facts: Facts = field(default_factory=Facts)
     metrics: dict[str, float] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
     scored: Step | None = None
     """The step that ran it on the examples."""
     scoring: Scoring | None = None
@@ -113,6 +114,7 @@ class Attempt:
                 *job.task.notes(),
                 *(job.examples.notes if job.examples else ()),
             ),
+            files=self.files,
             environment=self._environment(),
         )
         write_result(job.folder, Result.model_validate(dict(result)))

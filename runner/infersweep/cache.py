@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from infersweep.digests import digest, hash_file
 from infersweep.errors import InputError
 from infersweep.machine import locked
 from infersweep.manifest import Record
 from infersweep.steps import Artifact, Facts, Step
+from infersweep.turns import OnWait, turn
 from infersweep.workers import Call, Reply
 
 STEPS, SEARCHES, RUNNING = "steps", "searches", "running"
+_TURNS = "turns"
 
 
 class Entry(Record):
@@ -22,6 +25,13 @@ class Entry(Record):
     seconds: float
     files: dict[str, tuple[int, int]]
     """The size and time of each. A file that has changed since spoils the entry."""
+    hashes: dict[str, str]
+    inputs: dict[str, str]
+    """The content of each step that it was made from, by that step's key."""
+
+    @property
+    def content(self) -> str:
+        return digest(self.hashes)
 
 
 @contextmanager
@@ -39,18 +49,34 @@ def in_use(cache_dir: Path) -> Iterator[None]:
             shutil.rmtree(mark, ignore_errors=True)
 
 
-def build(step: Step, cache_dir: Path, execute: Callable[[Call], Reply]) -> Artifact:
+def build(
+    step: Step, cache_dir: Path, execute: Callable[[Call], Reply], on_wait: OnWait | None = None
+) -> Artifact:
     home = cache_dir / STEPS / step.digest
-    with locked(home):  # its inputs' locks come later, so no two builds wait for each other
-        if not (entry := read_entry(home)):
-            inputs = {name: build(one, cache_dir, execute) for name, one in step.inputs.items()}
-            entry = _make(step, inputs, home, execute)
+    with locked(home, exclusive=False):  # against pruning
+        if not (entry := _valid_entry(home)):
+            (home / _TURNS).mkdir(exist_ok=True)
+            # Its inputs' turns come later, so no two builds wait for each other.
+            with turn(home / _TURNS, alone=True, on_wait=on_wait):
+                if not (entry := _valid_entry(home)):
+                    own = step.inputs.items()
+                    inputs = {name: build(one, cache_dir, execute, on_wait) for name, one in own}
+                    entry = _make(step, inputs, home, execute)
         os.utime(home)
-    return Artifact(home / "done" / "files", entry.facts, entry.seconds)
+    return Artifact(home / "done" / "files", entry.facts, entry.seconds, entry.hashes)
 
 
 def is_built(step: Step, cache_dir: Path) -> bool:
-    return bool(read_entry(cache_dir / STEPS / step.digest))
+    return bool(_valid_entry(cache_dir / STEPS / step.digest))
+
+
+def _valid_entry(home: Path) -> Entry | None:
+    """A search that is run again may end elsewhere, and the old winner's score is not the new's."""
+    entry = read_entry(home)
+    for key, content in entry.inputs.items() if entry else ():
+        if (now := read_entry(home.with_name(key))) and now.content != content:
+            return None
+    return entry
 
 
 def read_entry(home: Path) -> Entry | None:
@@ -65,29 +91,37 @@ def read_entry(home: Path) -> Entry | None:
 def _make(
     step: Step, inputs: dict[str, Artifact], home: Path, execute: Callable[[Call], Reply]
 ) -> Entry:
-    for leftover in home.iterdir():
-        shutil.rmtree(leftover, ignore_errors=True)
-    draft = home / uuid.uuid4().hex  # not a fixed name: a killed sweep's worker may still write
+    for leftover in (home / "done", *home.glob("draft-*")):
+        with suppress(BlockingIOError), locked(leftover, wait=False):  # a stopped sweep's stays
+            shutil.rmtree(leftover, ignore_errors=True)
+    draft = home / f"draft-{uuid.uuid4().hex}"  # a killed sweep's worker may still write to its own
     out = draft / "files"
-    out.mkdir(parents=True)
     folders = {name: artifact.folder for name, artifact in inputs.items()}
     arguments = {"out": out, **step.arguments, **folders, **step.context}
-    try:
-        alone, measures = step.alone or step.search, step.measures or step.search
-        reply = execute(Call(step.worker, step.function, arguments, alone, step.search, measures))
-        facts = Facts()
-        for artifact in inputs.values():
-            facts = facts.then(artifact.facts)
-        entry = Entry(
-            function=step.function,
-            facts=facts.then(reply.value or Facts()),
-            seconds=reply.seconds + max((a.seconds for a in inputs.values()), default=0),
-            files=_files(out),
-        )
-        (draft / "entry.json").write_text(entry.model_dump_json(), encoding="utf-8")
-        draft.rename(home / "done")
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    alone, measures = step.alone or step.search, step.measures or step.search
+    with locked(draft):
+        try:
+            out.mkdir()
+            reply = execute(
+                Call(step.worker, step.function, arguments, alone, step.search, measures)
+            )
+            facts, files = Facts(), _files(out)
+            for artifact in inputs.values():
+                facts = facts.then(artifact.facts)
+            entry = Entry(
+                function=step.function,
+                facts=facts.then(reply.value or Facts()),
+                seconds=reply.seconds + max((a.seconds for a in inputs.values()), default=0),
+                files=files,
+                hashes={name: hash_file(out / name) for name in sorted(files)},
+                inputs={step.inputs[name].digest: digest(a.hashes) for name, a in inputs.items()},
+            )
+            if first := read_entry(home):  # another sweep built it while this one was stopped
+                return first
+            (draft / "entry.json").write_text(entry.model_dump_json(), encoding="utf-8")
+            draft.rename(home / "done")
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
     return entry
 
 
@@ -97,7 +131,7 @@ def _files(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def link_files(source: Path, target: Path) -> None:
-    """Hard links cost no space and outlive the cache. Across file systems, it copies."""
+    """Hard links cost no space. Across file systems, it copies."""
 
     def link(existing: str, new: str) -> None:
         Path(new).unlink(missing_ok=True)
@@ -108,3 +142,13 @@ def link_files(source: Path, target: Path) -> None:
         return None
 
     shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
+
+
+def copy_files(source: Path, target: Path) -> None:
+    """For a sweep's folder: through a link, saving over a file there would change the cache's."""
+
+    def copy(existing: str, new: str) -> None:
+        Path(new).unlink(missing_ok=True)
+        shutil.copyfile(existing, new)
+
+    shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)

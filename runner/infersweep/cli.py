@@ -4,9 +4,15 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from infersweep.commands import COMMANDS
 from infersweep.errors import InputError, suggest
+from infersweep.files import near, require_working_folder
+
+if TYPE_CHECKING:
+    from infersweep.judge import Verdict
 
 USAGE = """\
 Find the way of running your model that is fastest on this machine and still right.
@@ -27,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        require_working_folder()
         if words and words[0] in COMMANDS:
             return COMMANDS[words[0]](words[1:])
         return _sweep([word for word in words if word not in ("-m", "--multirun")])
@@ -57,26 +64,26 @@ def _sweep(overrides: Sequence[str]) -> int:
 
     from infersweep.sweeping import run_sweep
 
-    outcome = run_sweep(overrides)
+    outcome = run_sweep(overrides, _announce)
 
     from infersweep.judge import succeeded
-    from infersweep.table import print_verdicts
 
-    print_verdicts(outcome.verdicts)
-    shown = outcome.folder
-    if shown.is_relative_to(shown.cwd()):
-        shown = shown.relative_to(shown.cwd())
-    if outcome.verdicts:
-        print(f"\nResults: {shown}; its report.html has the charts.")
     for model in outcome.models:
         print(f"MLflow model: {model}")
-    again = f"Run the same command with output_dir={shown}"
+    again = f"Run the same command with output_dir={near(outcome.folder)}"
     if outcome.tracking_error:
         print(f"MLflow failed: {outcome.tracking_error}\n{again} to log them.", file=sys.stderr)
     if outcome.interrupted:
         print(f"Interrupted. {again} to go on.", file=sys.stderr)
         return INTERRUPTED
     return 0 if succeeded(outcome.verdicts) else 1
+
+
+def _announce(folder: Path, verdicts: list["Verdict"]) -> None:
+    from infersweep.table import print_verdicts
+
+    print_verdicts(verdicts)
+    print(f"\nResults: {near(folder)}; its report.html has the charts.", flush=True)
 
 
 def _help() -> str:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import infersweep
+from infersweep.files import expanded
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "": 86_400}
 _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12, "": 1e6}
@@ -29,12 +30,13 @@ def inspect(words: Sequence[str]) -> int:
 
 def predict(words: Sequence[str]) -> int:
     """JOB_DIR INPUT: the job's answer for a text, an image or an .npz"""
+    from infersweep import shipping
     from infersweep.serving.predictor import command
     from infersweep.workers import QUIET_LIBRARIES
 
     os.environ.update(QUIET_LIBRARIES)
     folder, *rest = words if words and not words[0].startswith("-") else ["", *words]
-    return command(partial(infersweep.load, folder), "infersweep predict JOB_DIR", rest)
+    return command(partial(shipping.load, Path(folder)), "infersweep predict JOB_DIR", rest)
 
 
 def export(words: Sequence[str]) -> int:
@@ -59,10 +61,12 @@ def report(words: Sequence[str]) -> int:
     parser = ArgumentParser("infersweep report")
     parser.add_argument("sweeps", nargs="+", type=Path)
     parser.add_argument("--output", type=Path, help="default: in the one sweep's folder, or here")
+    parser.add_argument("--examples", action="store_true", help="show the text of changed examples")
     arguments = parser.parse_args(words)
 
     from infersweep.report.joining import join
-    from infersweep.report.page import PAGE, write_page
+    from infersweep.report.page import write_page
+    from infersweep.result import PAGE
     from infersweep.table import print_verdicts
 
     verdicts, folders = join(arguments.sweeps)
@@ -71,7 +75,7 @@ def report(words: Sequence[str]) -> int:
     page = arguments.output or (Path() if arguments.sweeps[1:] else arguments.sweeps[0]) / PAGE
     page = page if page.suffix == ".html" else page / PAGE
     page.parent.mkdir(parents=True, exist_ok=True)
-    write_page(page, verdicts, folders)
+    write_page(page, verdicts, folders, arguments.examples)
     print_verdicts(verdicts)
     print(f"\nPage: {page}")
     return 0
@@ -84,11 +88,10 @@ def compare(words: Sequence[str]) -> int:
     parser = ArgumentParser("infersweep compare", formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("old", type=Path)
     parser.add_argument("new", type=Path)
-    share = partial(_amount, {"": 1, "%": 0.01})
     parser.add_argument(
-        "--max-slowdown", type=share, default=comparison.MAX_SLOWDOWN, help="a share"
+        "--max-slowdown", type=_share, default=comparison.MAX_SLOWDOWN, help="0.08 or 8%%"
     )
-    parser.add_argument("--max-loss", type=share, default=comparison.MAX_LOSS, help="of the score")
+    parser.add_argument("--max-loss", type=_share, default=comparison.MAX_LOSS, help="of the score")
     arguments = parser.parse_args(words)
     changes = comparison.compare(
         arguments.old, arguments.new, arguments.max_slowdown, arguments.max_loss
@@ -104,13 +107,14 @@ def cache(words: Sequence[str]) -> int:
 
     parser = ArgumentParser("infersweep cache", description="With no limit, prune frees it all.")
     parser.add_argument("action", nargs="?", choices=["list", "prune"], default="list")
-    parser.add_argument("--cache-dir", type=Path, default=default_cache())
+    parser.add_argument("--cache-dir", type=Path, help="default: the one that sweeps use")
     parser.add_argument(
         "--older-than", type=partial(_amount, _SECONDS), help="unused for: 30d, 12h"
     )
     parser.add_argument("--max-size", type=partial(_amount, _BYTES), help="to keep: 20GB, 500MB")
     arguments = parser.parse_args([re.sub("^cache_dir=", "--cache-dir=", word) for word in words])
-    folder, age, size = arguments.cache_dir.expanduser(), arguments.older_than, arguments.max_size
+    folder = expanded(arguments.cache_dir or default_cache())
+    age, size = arguments.older_than, arguments.max_size
     if arguments.action == "prune":
         removed = pruning.prune(folder, 0 if age is size is None else age, size)
         print(f"Removed {len(removed)} entries, {sum(i.size for i in removed) / 1e6:,.1f} MB.")
@@ -120,6 +124,12 @@ def cache(words: Sequence[str]) -> int:
         print(f"{item.path.name[:12]}  {used}  {item.size / 1e6:9.1f} MB  {item.what}")
     print(f"{folder} holds {len(held)} entries, {sum(i.size for i in held) / 1e6:,.1f} MB.")
     return 0
+
+
+def _share(text: str) -> float:
+    if (share := _amount({"": 1, "%": 0.01}, text)) >= 1 and "%" not in text:
+        raise ArgumentTypeError(f"write {text}% for a percentage, or a share under 1")
+    return share
 
 
 def _amount(units: Mapping[str, float], text: str) -> float:

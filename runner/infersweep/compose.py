@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,8 @@ from hydra import initialize_config_dir
 from hydra._internal.callbacks import Callbacks
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import HydraContext, RunMode
@@ -46,8 +47,8 @@ def choices(group: str) -> list[str]:
 @dataclass(frozen=True)
 class Batch:
     manifests: list[Manifest]
-    searched_keys: frozenset[str]
-    """The keys that a sweeper such as Optuna's varies. Empty for a grid, which is one batch."""
+    searched: Mapping[str, Sequence[str]]
+    """The choices of each key that a sweeper such as Optuna's varies. A grid is one batch."""
     elsewhere: DictConfig | None
     """Hydra's own settings, if they name a launcher other than ours."""
 
@@ -70,30 +71,44 @@ def launch(
     """Hands `run` each batch that Hydra's sweeper asks for, and hands back what they cost."""
 
     def task(asked: DictConfig, configs: Sequence[DictConfig]) -> Sequence[float]:
-        searched = {**(asked.sweeper.params or {}), **{k: 0 for k, n in counts.items() if n != 1}}
-        keys = frozenset(() if asked.sweeper._target_.endswith("BasicSweeper") else searched)
+        axes = {
+            **(asked.sweeper.params or {}),
+            **{k: given[k] for k in given if counts.get(k, 1) != 1},
+        }
+        is_grid = asked.sweeper._target_.endswith("BasicSweeper")
+        searched = {} if is_grid else {str(k).lstrip("+"): _choices(k, v) for k, v in axes.items()}
         manifests = [_manifest(config, default_output) for config in configs]
         if asked.launcher == _OUR_LAUNCHER:
-            return run(Batch(manifests, keys, None))
+            for name in asked.job.env_set.keys() - set(asked.job.env_copy):
+                raise InputError(
+                    f"hydra.job.env_set is only for a cluster's launcher. Set {name} in the "
+                    "environment that you run infersweep in."
+                )
+            return run(Batch(manifests, searched, None))
         whole = copy.deepcopy(configs[0])  # the launcher's settings may refer to the manifest's
         with open_dict(whole):
             whole.hydra = asked
-        return run(Batch(manifests, keys, whole.hydra))
+        return run(Batch(manifests, searched, whole.hydra))
 
     _register_groups()
     arguments, counts = _checked(overrides)
+    given = {key: value for key, _, value in (one.partition("=") for one in arguments)}
     # Hydra saves the raw overrides, passwords included, so its folder is not kept.
     with TemporaryDirectory() as scratch, own_hydra() as hydra:
         try:
             arguments.append(f"hydra.sweep.dir={QuotedString(scratch, Quote.single).with_quotes()}")
-            _multirun(hydra, task, arguments)
+            _multirun(hydra, task, arguments, math.prod(counts.values()))
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error) from None
 
 
-def _multirun(hydra: Any, task: Callable[..., object], arguments: list[str]) -> None:
+def _multirun(hydra: Any, task: Callable[..., object], arguments: list[str], grid: int) -> None:
     """Hydra's own, except that our launcher takes each batch first: it must be planned whole."""
     config = hydra.compose_config("config", arguments, RunMode.MULTIRUN)
+    sweeper = config.hydra.sweeper
+    jobs = grid if sweeper._target_.endswith("BasicSweeper") else sweeper.get("n_trials", 0)
+    if jobs > MAX_JOBS:
+        raise InputError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
     with read_write(config.hydra):
         config.hydra.launcher = _OUR_LAUNCHER
     overrides: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
@@ -155,7 +170,7 @@ def _register_experiment(path: Path, name: str, overridden: Collection[str] = ()
 
 def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     """The overrides as Hydra needs them, and how many values each key takes."""
-    arguments, counts, is_grid = [], dict[str, int](), "hydra/sweeper=" not in str(overrides)
+    arguments, counts = [], dict[str, int]()
     keys = {override.partition("=")[0] for override in overrides}
     if "model.source" in keys and "model.name" not in keys:
         arguments.append("model.name=null")  # a preset's name must not stick to another model
@@ -165,15 +180,18 @@ def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
             name = _experiment(value, keys)
             node = ConfigStore.instance().repo.get("experiment", {}).get(f"{name}.yaml")
             axes = node and OmegaConf.select(node.node, "hydra.sweeper.params")
-            is_grid &= not node or "hydra/sweeper" not in str(node.node.defaults)
             counts = {k: checked(f"{k}={v}")[1] for k, v in (axes or {}).items()} | counts
             arguments.append(f"experiment={name}")
         else:
             argument, counts[key] = checked(override)
             arguments.append(argument)
-    if is_grid and (jobs := math.prod(counts.values())) > MAX_JOBS:
-        raise InputError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
     return arguments, counts
+
+
+def _choices(key: str, value: object) -> list[str]:
+    sweep = OverridesParser.create().parse_override(f"{key}={value}").value()
+    choices = sweep.list if isinstance(sweep, ChoiceSweep) else []
+    return [choice.text if isinstance(choice, QuotedString) else str(choice) for choice in choices]
 
 
 def _experiment(value: str, overridden: Collection[str]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -10,6 +11,9 @@ from importlib import metadata, util
 from pathlib import Path
 
 from pydantic import BaseModel
+
+_LARGE = 1 << 24  # bytes
+_hashes: dict[object, str] = {}
 
 
 def digest(value: object) -> str:
@@ -29,11 +33,17 @@ def _as_data(value: object) -> object:
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    contents = []
-    for path in paths:
-        with path.open("rb") as file:
-            contents.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest(contents)
+    return digest(list(map(hash_file, paths)))
+
+
+def hash_file(path: Path) -> str:
+    """Its SHA-256. The links to one large file are read once."""
+    with path.open("rb") as file:
+        stat = os.fstat(file.fileno())
+        key = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        if stat.st_size < _LARGE or key not in _hashes:  # a small one can change within a tick
+            _hashes[key] = hashlib.file_digest(file, "sha256").hexdigest()
+        return _hashes[key]
 
 
 @cache

@@ -11,6 +11,9 @@ Status = Literal["ok", "unsupported", "mismatch", "failed", "timeout"]
 class InfersweepError(Exception):
     """Its message names the cause and the fix, so it is shown without a traceback."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(_without_passwords(message))  # a slip can put an address anywhere
+
 
 class InputError(InfersweepError):
     """A bad manifest or input file. It stops the sweep before any work, with exit status 2."""
@@ -55,4 +58,10 @@ def in_brief(error: object) -> str:
 
 def without_secrets(text: str) -> str:
     """Drops the user, password and query of each address in it."""
-    return re.sub(r"(://)(?:\S*@)?([^\s?]*)(?:\?\S*)?", r"\1\2", text)
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", _without_passwords(text))
+
+
+def _without_passwords(text: str) -> str:
+    """A path keeps only one of an address's slashes, and a comma may have cut its host off."""
+    text = re.sub(r"(://|:/(?=[^\s/]*:))\S*@", r"\1", text)
+    return re.sub(r"(://)[^\s/:\[]+:(?!\d+(?![^\s/'\",.?)]))[^\s/'\"]+", r"\1...", text)

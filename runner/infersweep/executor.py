@@ -30,15 +30,17 @@ class Executor:
 
     def build(self, step: Step, activity: str) -> Artifact:
         self.progress.show(self.job.name, activity)
-        return cache.build(step, self.job.manifest.cache_dir, self.call)
+        on_wait = partial(self.progress.waiting, self.job.name, "is building the same")
+        return cache.build(step, self.job.manifest.cache_dir, self.call, on_wait)
 
     def call(self, call: Call, sharing: Sequence["Executor"] = ()) -> Reply:
         """`sharing` are the executors of the jobs that the call serves, if it serves several."""
         payers = sharing or [self]
         timeout = None if call.endless else max(sum(payer.seconds_left for payer in payers), 0)
         report = partial(self.progress.show, self.job.name)
+        on_wait = partial(self.progress.waiting, self.job.name, "is ahead of it on this machine")
         try:
-            reply = self.workers.call(call, self.log, timeout, report)
+            reply = self.workers.call(call, self.log, timeout, report, on_wait)
         except ImportError as error:
             raise UnsupportedError(f"{error}. {install_advice(self.job.backend)}") from None
         if any(isinstance(argument, Source) for argument in call.arguments.values()):

@@ -5,26 +5,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from infersweep.errors import JobError, without_secrets
+from infersweep.errors import JobError, TimedOutError, without_secrets
 from infersweep.judge import Verdict, judge, succeeded
 from infersweep.manifest import Mlflow
-from infersweep.report.page import PAGE, write_page
-from infersweep.result import read_results, write_result
+from infersweep.report.page import write_page
+from infersweep.result import PAGE, TABLE, read_results, write_result
 from infersweep.spreadsheet import write_table
 from infersweep.table import rows
 from infersweep.workers import Call, Workers
 
-TRACKING_TIMEOUT = 900
+_SECONDS_TO_CHECK, _SECONDS_TO_LOG = 60, 900
 
 
-def finish(folder: Path) -> list[Verdict]:
+def finish(folder: Path, with_examples: bool = False) -> list[Verdict]:
     verdicts = judge(read_results(folder))
     results = [result for verdict in verdicts for result in verdict.results]
     for result in results:
         write_result(folder / result.job, result)
     if results:
-        write_table(folder / "results.csv", rows(results))
-        write_page(folder / PAGE, verdicts, {result.job: folder / result.job for result in results})
+        write_table(folder / TABLE, rows(results))
+        folders = {result.job: folder / result.job for result in results}
+        write_page(folder / PAGE, verdicts, folders, with_examples)
     return verdicts
 
 
@@ -35,7 +36,7 @@ class Tracked(NamedTuple):
 
 def check_store(store: Mlflow, workers: Workers) -> str:
     """Raises InputError if the sweep could never be logged. A store that is down may come back."""
-    return _ask("check_experiment", store, workers).error
+    return _ask("check_experiment", store, workers, _SECONDS_TO_CHECK).error
 
 
 def track(
@@ -44,13 +45,15 @@ def track(
     """The results are on disk even if this fails."""
     status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
     more = {"verdicts": verdicts, "status": status, "with_models": store.log_model and whole}
-    return _ask("log_sweep", store, workers, folder=folder, **more)
+    return _ask("log_sweep", store, workers, _SECONDS_TO_LOG, folder=folder, **more)
 
 
-def _ask(function: str, store: Mlflow, workers: Workers, **more: Any) -> Tracked:
+def _ask(function: str, store: Mlflow, workers: Workers, seconds: float, **more: Any) -> Tracked:
     arguments = {"uri": store.tracking_uri, "name": store.experiment, **more}
-    call = Call("mlflow", f"infersweep.tracking:{function}", arguments)
+    call = Call("mlflow", f"infersweep.tracking:{function}", arguments, takes_turn=False)
     try:
-        return Tracked(models=workers.call(call, Path(os.devnull), TRACKING_TIMEOUT).value)
+        return Tracked(models=workers.call(call, Path(os.devnull), seconds).value)
+    except TimedOutError:
+        return Tracked(f"The store did not answer in {seconds:g} s.")
     except JobError as error:
         return Tracked(without_secrets(str(error)))

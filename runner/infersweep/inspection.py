@@ -21,6 +21,7 @@ class Inspection:
     size_mb: float | None
     """None for a Hub model that is not yet downloaded."""
     operators: dict[str, int] | None
+    notes: tuple[str, ...]
     command: str
 
     def __str__(self) -> str:
@@ -33,6 +34,7 @@ class Inspection:
             lines += [f"  {n:{width}}  {s.dtype:8} {s.describe()}" for n, s in tensors.items()]
         if self.operators:
             lines += ["", "Operators:", *(f"  {n:5} {name}" for name, n in self.operators.items())]
+        lines += ["", *self.notes] if self.notes else []
         return "\n".join([*lines, "", "Sweep it with:", f"  {self.command}"])
 
 
@@ -43,8 +45,13 @@ def inspect(name: str) -> Inspection:
     words = ["infersweep", f"model.source={_for_hydra(name)}"]
     if not (header or inferred_task(source.config)):
         words.append(f"model.task={source.task}")
-    if any(OPEN in shape for shape in outline(task.inputs, {}, task.usual_shape).values()):
-        words.append(f"input_shape={_for_hydra(format_shapes(example_shapes(task.inputs)))}")
+    has_texts = any(spec.dtype == "object" for spec in task.inputs.values())
+    shapes = example_shapes(task.inputs, task.usual_shape)
+    if needs_inputs := has_texts or bool(task.doubt(shapes)):
+        words.append("dataset.path=inputs.npz")
+    elif any(OPEN in shape for shape in outline(task.inputs, {}, task.usual_shape).values()):
+        words.append(f"input_shape={_for_hydra(format_shapes(shapes))}")
+    saving = "It needs real inputs. Save one call's with numpy.savez('inputs.npz', NAME=array)."
     words.append(f"backend={'' if header else 'pytorch,'}onnxruntime,tvm")
     has_weights = header or any(file.suffix in (".safetensors", ".bin") for file in source.files)
     return Inspection(
@@ -55,6 +62,7 @@ def inspect(name: str) -> Inspection:
         opset=header.opsets.get("ai.onnx") if header else None,
         size_mb=sum(file.stat().st_size for file in source.files) / 1e6 if has_weights else None,
         operators=dict(header.operators.most_common()) if header else None,
+        notes=(*task.notes(), *[saving] * needs_inputs),
         command=shlex.join(words),
     )
 

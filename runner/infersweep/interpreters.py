@@ -27,7 +27,7 @@ class Interpreter:
 
 def environment_python(name: str | None) -> str | None:
     """Where `make NAME-env` puts it: outside the checkout, so that any install finds it."""
-    home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    home = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"))  # noqa: PTH111
     return name and str(home / "infersweep" / name / "bin" / "python")
 
 

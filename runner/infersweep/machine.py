@@ -4,22 +4,27 @@ import fcntl
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import joblib
-
 from infersweep.errors import InputError
-from infersweep.serving.host import cpu_flags, cpu_info, meets
+from infersweep.serving.host import (
+    allowed_cpus,
+    cgroup_values,
+    cpu_flags,
+    cpu_info,
+    meets,
+    usable_cpus,
+)
+from infersweep.turns import OnWait, turn
 
 _VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16")
 # What a CPU needs for each, in the form of Facts.cpu_needs.
 FULL_RANGE_INT8 = "avx512_vnni or avx_vnni or aarch64 or arm64"
 HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
 LOCK = ".lock"
-_MACHINE_LOCK = Path("/tmp/infersweep-machine-lock")  # not TMPDIR: all users must agree on it
 
 
 @dataclass(frozen=True)
@@ -53,48 +58,50 @@ def this_cpu() -> Cpu:
 @cache
 def choose_cores(threads: int | None) -> tuple[int, ...]:
     """The cores to run on, with hyperthread siblings last."""
-    allowed = sorted(os.sched_getaffinity(0), key=lambda core: (_is_sibling(core), core))
-    if threads and threads > len(allowed):
+    firsts, siblings = allowed_cpus()
+    if threads and threads > len(firsts + siblings):
         raise InputError(
-            f"measure.threads={threads}, but this process may use only {len(allowed)} CPUs."
+            f"measure.threads={threads}, but this process may use only "
+            f"{len(firsts + siblings)} CPUs."
         )
-    return tuple(allowed[: threads or joblib.cpu_count(only_physical_cores=True)])
+    return (firsts + siblings)[: threads or min(len(firsts), usable_cpus())]
 
 
-def _is_sibling(core: int) -> bool:
-    path = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
-    return path.exists() and int(path.read_text().replace("-", ",").split(",")[0]) != core
+def usable_memory() -> float:
+    """In bytes, within the limit of the process's container or Slurm job."""
+    limits = cgroup_values("memory", "memory.max", "memory.limit_in_bytes")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit, *_ in limits if limit.isdigit())])
 
 
-@contextmanager
-def using_machine(*, alone: bool) -> Iterator[None]:
+def using_machine(*, alone: bool, on_wait: OnWait | None = None) -> AbstractContextManager[None]:
     """Work shares the machine and timing has it alone, across all infersweep processes."""
-    with locked(_MACHINE_LOCK, exclusive=alone, across_machines=False):
-        yield
+    return machine_turn("turns", alone=alone, on_wait=on_wait)
+
+
+def machine_turn(
+    name: str, *, alone: bool, on_wait: OnWait | None = None
+) -> AbstractContextManager[None]:
+    folder = Path(f"/tmp/infersweep-{name}")  # not TMPDIR: all users must agree on it
+    if not folder.exists():
+        folder.mkdir(exist_ok=True)
+        with suppress(PermissionError):  # another user has just made it
+            folder.chmod(0o1777)
+    return turn(folder, alone=alone, on_wait=on_wait)
 
 
 @contextmanager
-def locked(
-    folder: Path, *, exclusive: bool = True, wait: bool = True, across_machines: bool = True
-) -> Iterator[None]:
+def locked(folder: Path, *, exclusive: bool = True, wait: bool = True) -> Iterator[None]:
     """Locks a folder. The kernel lets go when the process ends, however it ends.
 
     Without `wait`, it raises BlockingIOError if the lock is taken. NFS shares only the locks of
-    files that are open for writing; a lock on the folder itself needs no such right.
+    files that are open for writing, so the lock is on a file inside.
     """
     mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
     while True:
-        is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
-        if is_new and not across_machines:  # every user of the machine takes it, whatever our umask
-            with suppress(PermissionError):  # another has just made it
-                folder.chmod(0o755)
         try:
-            handle = (
-                os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-                if across_machines
-                else os.open(folder, os.O_RDONLY)
-            )
+            handle = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except FileNotFoundError:  # its last holder has just removed it
             continue
         try:

@@ -23,11 +23,12 @@ from pydantic import (
 )
 
 from infersweep.errors import InputError, suggest, without_secrets
+from infersweep.files import expanded
 
 UserPath = Annotated[
     Path,
     BeforeValidator(lambda value: str(value) if isinstance(value, int) else value),
-    AfterValidator(lambda path: path.expanduser().absolute()),
+    AfterValidator(lambda path: expanded(path).absolute()),
 ]
 T = TypeVar("T")
 Several = Annotated[
@@ -38,8 +39,8 @@ Several = Annotated[
 """A list, or its only item."""
 Names = Several[str]
 MAX_GEARS, MAX_JOBS = 100, 10_000
-PLACES = {"output_dir", "cache_dir", "mlflow"}
-"""Where things are kept: one choice for a sweep, and no part of what a job is."""
+PLACES = {"output_dir", "cache_dir", "mlflow", "report"}
+"""Where things are kept and shown: one choice for a sweep, and no part of what a job is."""
 
 
 class Record(BaseModel):
@@ -100,7 +101,7 @@ class BackendChoice(Record):
     def _absolute(cls, text: str | None) -> str | None:
         if not text:
             return None
-        path = Path(shutil.which(text) or text).expanduser().absolute()
+        path = expanded(Path(shutil.which(text) or text)).absolute()
         return str(path / "bin/python" if path.is_dir() else path)
 
     @property
@@ -163,7 +164,7 @@ class Data(Record):
     @field_validator("path")
     @classmethod
     def _absolute(cls, text: str | None) -> str | None:
-        path = Path(text or "").expanduser()
+        path = expanded(Path(text or ""))
         is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", text or "", re.ASCII)
         return (
             text if not text or (is_hub_id and not path.parent.exists()) else str(path.absolute())
@@ -211,6 +212,10 @@ class Mlflow(Record):
         return without_secrets(uri)
 
 
+class Report(Record):
+    examples: bool = False
+
+
 class Manifest(Record):
     model: Model
     backend: BackendChoice
@@ -233,6 +238,7 @@ class Manifest(Record):
     output_dir: UserPath
     cache_dir: UserPath
     mlflow: Mlflow
+    report: Report = Report()
 
     @model_validator(mode="before")
     @classmethod
@@ -265,11 +271,15 @@ class Manifest(Record):
             quantization=Quantization(),
             precision="fp32",
             tuning=Tuning(),
+            calibration=Data(),
         )
 
 
 def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "infersweep")
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infersweep")
+    except RuntimeError:
+        raise InputError("There is no home folder for the cache. Give cache_dir=FOLDER.") from None
 
 
 def validate(kind: type[R], values: object, prefix: str = "") -> R:
@@ -285,7 +295,10 @@ def validate(kind: type[R], values: object, prefix: str = "") -> R:
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if key.startswith("input_shape"):
             key, message = "input_shape", "write it like 1x128 or data:1x3x224x224"
-        raise InputError(f"{key} cannot be {problem['input']!r:.80}: {message}.") from None
+        if key == "mlflow":
+            raise InputError("mlflow is a group of keys. Write mlflow.tracking_uri=...") from None
+        given = without_secrets(repr(problem["input"]))[:80]
+        raise InputError(f"{key} cannot be {given}: {message}.") from None
 
 
 def keys_of(kind: object, prefix: str = "") -> Iterator[str]:

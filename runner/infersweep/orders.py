@@ -1,7 +1,7 @@
 """Says which jobs manifests ask for: one a gear and contender, no repeats, and their baselines."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from infersweep.backend import find_backend, installed_backends
@@ -19,7 +19,7 @@ from infersweep.manifest import (
     Quantization,
     Tuning,
 )
-from infersweep.naming import job_names
+from infersweep.naming import Searched, job_names, short_names, with_distinct_models
 from infersweep.serving.tensors import Shapes, format_shapes
 from infersweep.shapes import OPEN, parse_shapes, unmarked_dims
 from infersweep.tasks.base import Task
@@ -33,6 +33,8 @@ class Order:
     manifest: Manifest
     shapes: Shapes
     gears: tuple[Shapes, ...]
+    dataset: str
+    """What results call its data."""
     baseline: str
     """The name of its cohort's baseline job."""
     requested_by: set[int]
@@ -40,7 +42,7 @@ class Order:
 
 
 def orders(
-    manifests: Sequence[Manifest], inputs: Inputs, searched_keys: Collection[str], cpu: Cpu | None
+    manifests: Sequence[Manifest], inputs: Inputs, searched: Searched, cpu: Cpu | None
 ) -> list[Order]:
     """Each baseline comes before the jobs that it serves. `cpu` is None if it is not known."""
     for place in PLACES:
@@ -49,7 +51,7 @@ def orders(
     unique: dict[str, tuple[Manifest, Shapes, tuple[Shapes, ...]]] = {}
     baseline_of: dict[str, str] = {}
     requested_by: dict[str, set[int]] = defaultdict(set)
-    for number, manifest in enumerate(map(_completed, manifests)):
+    for number, manifest in enumerate(map(_completed, with_distinct_models(manifests, searched))):
         for variant, shapes, gears in _variants(manifest, inputs.task(manifest), cpu):
             members = [_settled(member) for member in _with_peers(variant)]
             keys = list(map(settings_digest, members))
@@ -61,10 +63,17 @@ def orders(
                 raise InputError(
                     f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit."
                 )
-    named = job_names([manifest for manifest, _, _ in unique.values()], searched_keys)
+    named = job_names([manifest for manifest, _, _ in unique.values()], searched)
     names = dict(zip(unique, named, strict=True))
+    data = short_names("dataset.path", (m.dataset.path or "" for m in manifests), searched)
     return [
-        Order(names[key], *own, names[baseline_of[key]], requested_by[key])
+        Order(
+            names[key],
+            *own,
+            data[own[0].dataset.path or ""],
+            names[baseline_of[key]],
+            requested_by[key],
+        )
         for key, own in unique.items()
     ]
 

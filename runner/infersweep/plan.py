@@ -1,21 +1,24 @@
 """Turns manifests into jobs for this machine, and checks every input."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from infersweep.backend import Backend, Request
 from infersweep.calibration import calibration_step
-from infersweep.digests import digest, digest_files
-from infersweep.errors import InputError
+from infersweep.digests import digest, digest_files, digest_package, library_version
+from infersweep.errors import InputError, JobError
 from infersweep.gpu import gpu_for
 from infersweep.inputs import Inputs
 from infersweep.machine import choose_cores, this_cpu
 from infersweep.manifest import Manifest
+from infersweep.naming import Searched
 from infersweep.orders import Order, orders, settings_digest
 from infersweep.result import Cohort
 from infersweep.serving.tensors import Shapes
 from infersweep.source import model_name
+from infersweep.steps import Step, package_of
 from infersweep.tasks.base import Examples, Task
 
 
@@ -77,14 +80,14 @@ class Job:
 
 
 def plan(
-    manifests: Sequence[Manifest], searched_keys: Collection[str] = (), elsewhere: bool = False
+    manifests: Sequence[Manifest], searched: Searched | None = None, elsewhere: bool = False
 ) -> list[Job]:
     """Jobs that are to run `elsewhere` owe nothing to this machine's hardware."""
     inputs = Inputs()
     manifests = manifests if elsewhere else list(map(_with_threads, manifests))
     return [
         job_for(order, inputs, order.manifest.output_dir / order.name, elsewhere)
-        for order in orders(manifests, inputs, searched_keys, None if elsewhere else this_cpu())
+        for order in orders(manifests, inputs, searched or {}, None if elsewhere else this_cpu())
     ]
 
 
@@ -107,14 +110,26 @@ def job_for(order: Order, inputs: Inputs, folder: Path, elsewhere: bool = False)
         device=manifest.device,
         threads=manifest.measure.threads or 0,
         scope=manifest.measure.scope,
-        dataset=Path(dataset.path).name + (part if dataset.limit else "") if dataset.path else "",
+        dataset=order.dataset + (part if dataset.limit and dataset.path else ""),
         cpu=" with ".join(device.name for device in hardware),
     )
     records = manifest.tuning.records and _content(manifest.tuning.records)
     versions = request.backend.versions(manifest)
     sources = digest([task, examples, held_out, records])
-    identity = digest([settings_digest(manifest), sources, hardware, versions])
+    identity = digest([settings_digest(manifest), sources, hardware, versions, _code(request)])
     return Job(order, identity, sources, request, examples, cohort)
+
+
+def _code(request: Request) -> object:
+    """The source of the packages, and the versions of the libraries, that make its result."""
+    steps: list[Step] = []
+    with suppress(JobError):
+        steps += request.backend.plan(request).chain()
+    names = {"infersweep", type(request.backend).__module__}
+    names.update(name for step in steps for name in (step.function, *step.code))
+    libraries = {*request.task.libraries, *(name for step in steps for name in step.libraries)}
+    versions = {name: library_version(name) for name in libraries}
+    return sorted({digest_package(package_of(name)) for name in names}), versions
 
 
 def _with_threads(manifest: Manifest) -> Manifest:

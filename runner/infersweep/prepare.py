@@ -11,7 +11,8 @@ import yaml
 
 from infersweep import verify
 from infersweep.attempt import Attempt, variant_of
-from infersweep.cache import is_built, link_files
+from infersweep.cache import copy_files, is_built, link_files
+from infersweep.digests import hash_file
 from infersweep.errors import InfersweepError, JobError
 from infersweep.executor import Executor, scoring_step, session_arguments
 from infersweep.files import write_whole
@@ -23,7 +24,7 @@ from infersweep.result import CHANGED, SCORING, Scoring
 from infersweep.serving.pipeline import ANY_SIZE
 from infersweep.serving.tensors import format_shapes
 from infersweep.sessions import PREDICTIONS
-from infersweep.shipping import describe_pipeline
+from infersweep.shipping import PIPELINE, describe_pipeline
 from infersweep.steps import Step
 from infersweep.workers import Call, Imported, Workers
 
@@ -87,12 +88,19 @@ def _save(manifest: dict[str, object], path: Path) -> None:
     )
 
 
-def build(attempt: Attempt) -> None:
+def build(attempt: Attempt, twin: Attempt | None = None) -> None:
+    """`twin` is a job of this sweep that already has the same artifact."""
     assert attempt.step
-    artifact = attempt.executor.build(attempt.step, "building")
-    link_files(artifact.folder, attempt.job.request.folder)
-    if not attempt.job.task.trains:
-        describe_pipeline(attempt.job, artifact.facts)
+    job, artifact = attempt.job, attempt.executor.build(attempt.step, "building")
+    if not attempt.kept:  # else its folder holds what it was scored with
+        if twin and not twin.kept:
+            link_files(twin.job.request.folder, job.request.folder)
+        else:
+            copy_files(artifact.folder, job.request.folder)
+        attempt.files = {f"convert/{name}": own for name, own in artifact.hashes.items()}
+        if not job.task.trains:
+            described = describe_pipeline(job, artifact.facts)
+            attempt.files |= {f"{PIPELINE}/{file.name}": hash_file(file) for file in described}
     if chosen := artifact.facts.chosen:
         manifest = attempt.job.manifest.model_dump(mode="json", exclude=PLACES)
         _save(manifest | chosen, attempt.job.folder / "winner.yaml")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infersweep.cache import RUNNING, SEARCHES, STEPS, read_entry
-from infersweep.machine import locked
+from infersweep.machine import LOCK, locked
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Item:
 def items(cache_dir: Path) -> list[Item]:
     """The least recently used first."""
     found = []
-    for home in (*cache_dir.glob(f"{STEPS}/{'[0-9a-f]' * 32}"), *cache_dir.glob(f"{SEARCHES}/*/")):
+    for home in (*_ours(cache_dir / STEPS), *_ours(cache_dir / SEARCHES)):
         with suppress(FileNotFoundError):  # a build or another prune got there first
             entry = read_entry(home)
             unmade = "search journal" if home.parent.name == SEARCHES else "unfinished"
@@ -49,7 +49,7 @@ def prune(cache_dir: Path, unused_seconds: float | None, most_bytes: float | Non
 
 def _earliest_running_sweep(cache_dir: Path) -> float:
     starts = [float("inf")]
-    for mark in cache_dir.glob(f"{RUNNING}/*"):
+    for mark in _ours(cache_dir / RUNNING):
         with suppress(FileNotFoundError):
             try:
                 with locked(mark, wait=False):
@@ -57,3 +57,9 @@ def _earliest_running_sweep(cache_dir: Path) -> float:
             except BlockingIOError:
                 starts.append(mark.stat().st_mtime)
     return min(starts)
+
+
+def _ours(folder: Path) -> list[Path]:
+    """`cache_dir` may be any folder, so an entry is known by its name and its lock."""
+    homes = (lock.parent for lock in folder.glob(f"{'[0-9a-f]' * 32}/{LOCK}"))
+    return [home for home in homes if not home.is_symlink()]

@@ -1,5 +1,7 @@
 """Asks a backend for its steps, or says why it cannot run a job."""
 
+import shlex
+
 from infersweep.backend import Backend, Request, installed_backends
 from infersweep.digests import library_version
 from infersweep.errors import UnsupportedError
@@ -7,6 +9,8 @@ from infersweep.gpu import this_gpu
 from infersweep.manifest import Manifest
 from infersweep.source import Source
 from infersweep.steps import Step
+
+_WITH_CUDA = {"onnxruntime-gpu": "[cuda,cudnn]"}
 
 
 def plan_build(request: Request) -> Step:
@@ -64,9 +68,8 @@ def missing_library(backend: Backend, manifest: Manifest) -> str:
         return f"{problem}. {fix} another with backend.python."
     advice = install_advice(backend)
     if missing[0] not in backend.libraries:  # the device's own build
-        advice = (
-            f"Run: pip uninstall {' '.join(backend.runtime_on('cpu'))}; pip install {missing[0]}"
-        )
+        wanted = shlex.quote(missing[0] + _WITH_CUDA.get(missing[0], ""))
+        advice = f"Run: pip uninstall {' '.join(backend.runtime_on('cpu'))}; pip install {wanted}"
     return f"{missing[0]} is not installed. {advice}"
 
 

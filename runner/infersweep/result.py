@@ -2,17 +2,19 @@
 
 import json
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from infersweep.digests import hash_file
 from infersweep.errors import InputError, Status
 from infersweep.files import write_whole
 from infersweep.machine import locked
 from infersweep.manifest import Goal, R, Record
 
 FORMAT_VERSION = 2
+PAGE, TABLE, LAUNCHER_LOGS = "report.html", "results.csv", "launcher"
 CHANGED, SCORING = "changed.json", "scoring.json"
 
 
@@ -76,6 +78,8 @@ class Result(Record):
     """Why its time supports no recommendation, if it does not."""
     notes: tuple[str, ...] = ()
     environment: dict[str, Any] = {}
+    files: dict[str, str] = {}
+    """The SHA-256 of each file that was scored and is shipped. Format 1 has none."""
     meets_goal: bool = False
     recommended: bool = False
 
@@ -116,20 +120,27 @@ def claimed(
         raise InputError(f"Cannot make output_dir {folder}: {error.strerror}.") from None
     with locked(folder):
         if not (folder / "sweep.json").exists():
-            for name in (*jobs, "results.csv"):
-                if (folder / name).exists():
-                    raise InputError(f"{folder / name} is in the way. Use another output_dir.")
+            _require_free(folder, [*jobs, TABLE, PAGE, LAUNCHER_LOGS])
             _write(folder / "sweep.json", Sweep(id=uuid.uuid4().hex, jobs=dict(jobs)))
         sweep = read_sweep(folder)
         planned = {name: identity for name, identity in sweep.jobs.items() if identity}
         if planned != jobs:
-            if not (continues or (is_part and jobs.items() <= planned.items())):
+            agrees = all(planned.get(name, identity) == identity for name, identity in jobs.items())
+            if not (agrees and (continues or (is_part and jobs.keys() <= planned.keys()))):
                 raise InputError(
-                    f"{folder} holds another sweep: its settings, model, data, libraries, launcher "
-                    "or CPU differ. Use another output_dir, or delete that folder."
+                    f"{folder} holds another sweep: its settings, model, data, launcher or CPU "
+                    "differ, or the version of infersweep or a library. Use another output_dir, or "
+                    "delete that folder."
                 )
+            _require_free(folder, jobs.keys() - sweep.jobs.keys())
             _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, **jobs}))
         yield
+
+
+def _require_free(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} is in the way. Use another output_dir.")
 
 
 def add_job(folder: Path, name: str) -> None:
@@ -157,6 +168,22 @@ def read_result(job_folder: Path) -> Result | None:
 
 def is_timed(job_folder: Path) -> bool:
     return bool((result := read_result(job_folder)) and result.timed)
+
+
+def can_be_kept(job_folder: Path) -> bool:
+    """Whether a job is timed and still has its files. If some are gone, so is its result now."""
+    if not ((result := read_result(job_folder)) and result.timed):
+        return False
+    present = [name for name in result.files if (job_folder / name).exists()]
+    for name in present:
+        if hash_file(job_folder / name) != result.files[name]:
+            raise InputError(
+                f"{job_folder / name} was changed after it was scored. Move it away or delete it, "
+                "and the job will run again."
+            )
+    if len(present) < len(result.files):
+        (job_folder / "result.json").unlink()
+    return len(present) == len(result.files)
 
 
 def write_result(job_folder: Path, result: Result) -> None:

@@ -1,6 +1,5 @@
 """Runs jobs: build, verify, score, measure, and a result.json for each job."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,10 +9,12 @@ from multiprocessing.pool import ThreadPool
 from infersweep import cache, prepare
 from infersweep.attempt import Attempt
 from infersweep.digests import digest
+from infersweep.machine import usable_memory
 from infersweep.measure import in_batches, measure
 from infersweep.plan import Job
 from infersweep.progress import Progress
-from infersweep.result import claimed, is_timed
+from infersweep.result import can_be_kept, claimed
+from infersweep.serving.host import usable_cpus
 from infersweep.workers import Workers
 
 _MOST_AT_ONCE = 4
@@ -48,7 +49,7 @@ def run(
         attempts = {attempt.job.name: attempt for attempt in begun}
         also_checked.get()
         with claim:
-            timed = {job.name for job in jobs if is_timed(job.folder)}
+            timed = {job.name for job in jobs if can_be_kept(job.folder)}
             open_jobs = {job for job in jobs if not {job.name, job.baseline} <= timed}
             if len(open_jobs) < len(jobs):
                 progress.done(f"{len(jobs) - len(open_jobs)} jobs", "kept from before")
@@ -82,7 +83,7 @@ def _build_all(attempts: Sequence[Attempt], pool: ThreadPool, progress: Progress
     for attempt in attempts:
         if attempt not in leaders and attempt.step:
             attempt.error = firsts[attempt.step.digest].error
-            _advance(attempt, prepare.build)
+            _advance(attempt, partial(prepare.build, twin=firsts[attempt.step.digest]))
     sharing: dict[object, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
         if not attempt.error:
@@ -103,6 +104,5 @@ def _advance(attempt: Attempt, *stages: Callable[[Attempt], None]) -> Attempt:
 def _at_once(jobs: Sequence[Job]) -> int:
     sources = {job.request.source.files for job in jobs}
     largest = max(sum(file.stat().st_size for file in files) for files in sources)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    room = memory // (_MEMORY_FOR_A_BUILD * largest)
-    return max(1, min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)), room))
+    room = int(usable_memory() // (_MEMORY_FOR_A_BUILD * largest))
+    return max(1, min(_MOST_AT_ONCE, usable_cpus(), room))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from infersweep.errors import InputError, suggest
@@ -147,13 +147,25 @@ def _checked(shapes: Shapes, inputs: Inputs, usual: Shape) -> Shapes:
 
 
 def example_shapes(inputs: Inputs, usual: Shape = ()) -> Shapes:
-    def guess(shape: Shape) -> Shape:
+    """Sizes that are likely to run. An axis has one size in all the inputs that name it."""
+    shapes, named = outline(inputs, {}, usual), dict[int | str, int]()
+    is_batched = any(shape[:1] == (OPEN,) for shape in shapes.values())
+    for spec in inputs.values():
+        named |= dict.fromkeys((spec.dims or ())[:1], 1)
+
+    def guess(name: str, shape: Shape) -> Iterator[int]:
         is_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
         image = (1, 224, 224, 3) if is_last else (1, 3, 224, 224)
         guesses = image if len(shape) == 4 else (1, *[128] * len(shape))
-        return tuple(guesses[axis] if size == OPEN else size for axis, size in enumerate(shape))
+        for axis, (size, dim) in enumerate(zip(shape, inputs[name].dims or shape, strict=True)):
+            if size != OPEN:
+                yield size
+            elif dim in ("?", OPEN):  # a recurrent state has its batch second
+                yield 1 if is_batched and shape[0] != OPEN else guesses[axis]
+            else:
+                yield named.setdefault(dim, 1 if "batch" in str(dim).lower() else guesses[axis])
 
-    return {name: guess(shape) for name, shape in outline(inputs, {}, usual).items()}
+    return {name: tuple(guess(name, shape)) for name, shape in shapes.items()}
 
 
 def advice(inputs: Inputs, usual: Shape) -> str:

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
 from math import prod
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from infersweep import serving
 from infersweep.backend import find_backend
+from infersweep.digests import hash_file
 from infersweep.errors import InputError, listing
 from infersweep.refusals import install_advice
 from infersweep.result import Result, read_result, read_sweep
@@ -38,9 +41,9 @@ from serving.predictor import Predictor, command
 HERE = Path(__file__).parent
 
 
-def load() -> Predictor:
+def load(hide_torch: bool = False) -> Predictor:
     """Refuses a CPU on which the model would crash or be wrong."""
-    return Predictor("serving.session:Session", HERE, HERE)
+    return Predictor("serving.session:Session", HERE, HERE, hide_torch)
 
 
 if __name__ == "__main__":
@@ -48,12 +51,12 @@ if __name__ == "__main__":
 '''
 
 
-def describe_pipeline(job: "Job", facts: Facts) -> None:
+def describe_pipeline(job: "Job", facts: Facts) -> list[Path]:
     """Saves the tokenizer or processor, and how to use it with the job's artifact."""
     folder, task, shapes = job.folder / PIPELINE, job.task, job.request.shapes
     folder.mkdir(exist_ok=True)
-    for file in descriptions(task.source.described_in, task.source.trusted):
-        shutil.copyfile(file, folder / file.name)
+    originals = descriptions(task.source.described_in, task.source.trusted)
+    copies = [shutil.copyfile(file, folder / file.name) for file in originals]
     if not job.fixed_gears:
         shapes = task.served_shapes(shapes)
     elif task.pads_rows:  # the longest gear then serves any text that the others do
@@ -76,9 +79,10 @@ def describe_pipeline(job: "Job", facts: Facts) -> None:
         "runtime": runtime,
     }
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
+    return [*copies, folder / DESCRIPTION]
 
 
-def load(folder: Path) -> Predictor:
+def load(folder: Path, hide_torch: bool = False) -> Predictor:
     """A job, a sweep's winner, or an export."""
     is_export = (folder / DESCRIPTION).exists()
     job, result = (folder, read_result(folder)) if is_export else _usable_job(folder)
@@ -87,7 +91,7 @@ def load(folder: Path) -> Predictor:
     backend = find_backend(result.variant.backend)
     parts = (job, job) if is_export else (job / "convert", job / PIPELINE)
     try:
-        return Predictor(backend.session, *parts)
+        return Predictor(backend.session, *parts, hide_torch)
     except ImportError as error:
         raise InputError(f"{error}. {install_advice(backend)}") from None
 
@@ -102,11 +106,8 @@ def export(folder: Path, destination: Path) -> Result:
     versions = result.environment["libraries"]
     libraries = dict.fromkeys(json.loads((job / PIPELINE / DESCRIPTION).read_bytes())["libraries"])
 
-    destination.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=destination.absolute().parent) as scratch:
-        draft = Path(scratch, "export")
-        for part in (PIPELINE, "convert"):
-            shutil.copytree(job / part, draft, dirs_exist_ok=True)
+    with _filling(destination) as draft:
+        _copy_what_was_scored(job, result, draft)
         shutil.copy(job / "result.json", draft)
         shutil.copy(job / "manifest.yaml", draft)
         (draft / "serving").mkdir()
@@ -122,10 +123,41 @@ def export(folder: Path, destination: Path) -> Result:
         if other := result.environment.get("interpreter"):
             about = f"# For Python {other['python']}. Set {OTHER_PYTHON} to that interpreter.\n"
             (draft / "requirements-model.txt").write_text(about + _pins(other["libraries"]))
-        destination.mkdir(exist_ok=True)
-        for path in draft.iterdir():
-            shutil.move(path, destination)
     return result
+
+
+@contextmanager
+def _filling(destination: Path) -> Iterator[Path]:
+    """Gives a draft inside the folder, whose parent may be read-only. A failure leaves nothing."""
+    is_new = not destination.exists()
+    try:
+        destination.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=".draft-", dir=destination)
+    except OSError as error:
+        raise InputError(f"Cannot write to {destination}: {error.strerror}.") from None
+    try:
+        with scratch as draft:
+            yield Path(draft)
+            for path in Path(draft).iterdir():
+                path.rename(destination / path.name)
+    finally:
+        if is_new and not any(destination.iterdir()):
+            destination.rmdir()
+
+
+def _copy_what_was_scored(job: Path, result: Result, draft: Path) -> None:
+    again = "Run the sweep again with the same output_dir"
+    for part in () if result.files else (PIPELINE, "convert"):  # format 1 kept no hashes
+        shutil.copytree(job / part, draft, dirs_exist_ok=True)
+    for name in sorted(result.files, reverse=True):  # the artifact's own files come last
+        if not (job / name).is_file():
+            raise InputError(f"{job / name} is missing. {again}.")
+        (copy := draft / name.partition("/")[2]).parent.mkdir(parents=True, exist_ok=True)
+        if hash_file(shutil.copyfile(job / name, copy)) != result.files[name]:
+            raise InputError(
+                f"{job / name} was changed after it was scored. Move it away. {again}, or sweep "
+                "the changed file as a model.source."
+            )
 
 
 def _pins(versions: dict[str, str]) -> str:
@@ -153,8 +185,9 @@ def _usable_job(folder: Path) -> tuple[Path, Result]:
         raise InputError(f"{result.job} is not usable ({result.status}): {result.reason}")
     if not result.serves:
         raise InputError(f"{result.job} timed training steps, and has no model that answers.")
-    if not (folder / PIPELINE / DESCRIPTION).exists():
+    if not ((folder / PIPELINE / DESCRIPTION).exists() and (folder / "convert").exists()):
         raise InputError(
-            f"{folder} has no {PIPELINE}/{DESCRIPTION}. Name a job's folder, not an export."
+            f"{folder} lacks convert/ or {PIPELINE}/. Name a job's folder and not an export, or "
+            "run its sweep again with the same output_dir."
         )
     return folder, result

@@ -1,5 +1,6 @@
 """Summaries of samples, and 95% intervals for ratios to the baseline."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,14 +31,17 @@ def speedup(rounds: Rounds, baseline: Rounds) -> dict[str, float]:
     return _interval("speedup", ratio, min(centres) / margin, max(centres) * margin)
 
 
-def differ(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether the rounds of two runs differ beyond their noise, one-sided at 95%.
+def unpaired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
+    """Bounds on the ratio of two runs' rounds, each one-sided at 95%.
 
-    The test is Yuen's, which trims the extremes: one odd round must not hide a change.
+    The interval is Yuen's, which trims the extremes: one odd round must not hide a change.
     """
     from scipy.stats import ttest_ind  # slow to import, and a sweep does not need it
 
-    return bool(ttest_ind(np.log(ours), np.log(theirs), equal_var=False, trim=0.2).pvalue < 0.1)
+    with warnings.catch_warnings(action="ignore"):  # of rounds that are all equal
+        test = ttest_ind(np.log(ours), np.log(theirs), equal_var=False, trim=0.2)
+        low, high = np.exp(test.confidence_interval(0.9))
+    return float(low), float(high)
 
 
 def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> dict[str, float]:

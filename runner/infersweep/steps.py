@@ -88,6 +88,8 @@ class Artifact:
     facts: Facts
     seconds: float
     """What the step and those before it took when they ran, even if they were cached since."""
+    hashes: Mapping[str, str]
+    """Of each file, by its path in the folder."""
 
     @property
     def size_bytes(self) -> int:

@@ -1,15 +1,16 @@
 """A whole sweep: compose, run, finish."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from infersweep.compose import Batch, launch
 from infersweep.errors import InputError
+from infersweep.files import require_working_folder
 from infersweep.machine import locked
 from infersweep.manifest import Manifest
 from infersweep.progress import Progress
@@ -17,6 +18,8 @@ from infersweep.workers import Workers
 
 if TYPE_CHECKING:
     from infersweep.judge import Verdict
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,11 @@ class Outcome:
     """Their addresses in MLflow."""
 
 
-def run_sweep(overrides: Sequence[str]) -> Outcome:
+def run_sweep(
+    overrides: Sequence[str], announce: Callable[[Path, list["Verdict"]], None] | None = None
+) -> Outcome:
+    """`announce` gets the verdicts as soon as they are known, before MLflow does."""
+    require_working_folder()
     dated = Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
     stop: BaseException | None = None
     with Workers() as trackers:
@@ -44,23 +51,37 @@ def run_sweep(overrides: Sequence[str]) -> Outcome:
                 raise
             stop = error  # what has finished is still judged and logged
 
-        from infersweep.finish import Tracked, finish, track
+        from infersweep.finish import Tracked, check_store, finish, track
 
-        folder, store = runner.started[0].output_dir, runner.started[0].mlflow
+        first, tracked = runner.started[0], Tracked()
+        folder, store = first.output_dir, first.mlflow
 
-        def conclude(whole: bool) -> tuple[list["Verdict"], Tracked]:
-            with locked(folder):
-                if not (verdicts := finish(folder)):
-                    return verdicts, Tracked()
-                return verdicts, track(store, trackers, folder, verdicts, whole)
+        def log() -> Tracked:
+            with Progress() as progress, locked(folder):
+                progress.show("MLflow", "logging")
+                if runner.store_was_down and (problem := check_store(store, trackers)):
+                    return Tracked(problem)
+                return track(store, trackers, folder, verdicts, whole=stop is None)
 
-        try:
-            verdicts, tracked = conclude(whole=stop is None)
-        except KeyboardInterrupt:  # runs would stay RUNNING; a second interruption does leave
-            verdicts, tracked = conclude(whole=stop is None)
+        with locked(folder):
+            verdicts = _despite_one_interruption(lambda: finish(folder, first.report.examples))
+        if verdicts:
+            try:
+                if announce and not isinstance(stop, Exception):
+                    _despite_one_interruption(lambda: announce(folder, verdicts))
+            finally:  # even if nobody reads the output any more
+                tracked = _despite_one_interruption(log)
     if isinstance(stop, Exception):
         raise stop
     return Outcome(folder, verdicts, stop is not None, *tracked)
+
+
+def _despite_one_interruption(work: Callable[[], T]) -> T:
+    """Else MLflow's runs would stay RUNNING. A second interruption does leave."""
+    try:
+        return work()
+    except KeyboardInterrupt:
+        return work()
 
 
 @dataclass
@@ -70,6 +91,7 @@ class _Runner:
     """Apart, since they must outlive an interruption."""
     progress: Progress
     started: list[Manifest] = field(default_factory=list)
+    store_was_down: bool = False
 
     def run(self, batch: Batch) -> list[float]:
         """Gives what a sweeper such as Optuna's minimises, for each manifest."""
@@ -77,32 +99,36 @@ class _Runner:
         from infersweep.finish import check_store
         from infersweep.judge import cost
         from infersweep.plan import plan
-        from infersweep.result import read_result
+        from infersweep.result import LAUNCHER_LOGS, read_result
         from infersweep.run import claim_for, run
 
-        jobs = plan(batch.manifests, batch.searched_keys, elsewhere=bool(batch.elsewhere))
+        jobs = plan(batch.manifests, batch.searched, elsewhere=bool(batch.elsewhere))
         first = batch.manifests[0]
 
         def open_store() -> None:
             if not self.started and (problem := check_store(first.mlflow, self.trackers)):
+                self.store_was_down = True
                 self.progress.done("MLflow is out of reach, so results go to disk first", problem)
 
         @contextmanager
         def claim() -> Iterator[None]:
-            with claim_for(jobs, is_part=bool(batch.searched_keys), continues=bool(self.started)):
+            with claim_for(jobs, is_part=bool(batch.searched), continues=bool(self.started)):
                 self.started.append(first)
                 yield
 
         if batch.elsewhere:
-            from infersweep.cluster.dispatch import LOGS, dispatch
+            from infersweep.cluster.dispatch import dispatch
             from infersweep.cluster.launcher import launcher_for
 
             open_store()
-            with launcher_for(batch.elsewhere, first.output_dir / LOGS) as launcher, claim():
+            with (
+                launcher_for(batch.elsewhere, first.output_dir / LAUNCHER_LOGS) as launcher,
+                claim(),
+            ):
                 dispatch(jobs, launcher, self.progress)
         else:
             run(jobs, self.workers, self.progress, claim(), also_check=open_store)
         return [
             min(cost(read_result(job.folder)) for job in jobs if number in job.order.requested_by)
-            for number in range(len(batch.manifests) if batch.searched_keys else 0)
+            for number in range(len(batch.manifests) if batch.searched else 0)
         ]

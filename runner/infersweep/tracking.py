@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,13 +16,13 @@ import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
+from infersweep.digests import digest
 from infersweep.errors import InputError
 from infersweep.judge import Verdict
-from infersweep.machine import locked
+from infersweep.machine import machine_turn
 from infersweep.manifest import flatten
-from infersweep.result import Result, read_sweep
+from infersweep.result import PAGE, TABLE, Result, read_sweep
 
-_STORE_LOCK = Path("/tmp/infersweep-store-lock")
 _MAX_VALUE = 5000  # MLflow's limit is higher; the artifact holds the whole manifest
 _SWEEP, _JOB, _LOGGED = "infersweep.sweep", "infersweep.job", "infersweep.logged"
 _MODEL, _LOADER = "model_uri", "infersweep_pyfunc_1"  # numbered, as a process imports it once
@@ -29,14 +30,16 @@ _MODEL, _LOADER = "model_uri", "infersweep_pyfunc_1"  # numbered, as a process i
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits for minutes
-    with locked(_STORE_LOCK, across_machines=False):  # MLflow's first set-up of a store races
+    # MLflow's first set-up of a database races. A server has done its own, and may never answer.
+    is_server, kind = uri.startswith(("http", "databricks")), digest(uri.partition(":")[0])[:8]
+    with nullcontext() if is_server else machine_turn(f"store-{kind}", alone=True):
         _create_whole(uri)
         client = MlflowClient(uri)
         if not (experiment := client.get_experiment_by_name(name)):
             # Without this tag the UI opens on its view for LLM traces, not on the runs.
-            kind = {"mlflow.experimentKind": "custom_model_development"}
+            tags = {"mlflow.experimentKind": "custom_model_development"}
             try:
-                return client, client.create_experiment(name, tags=kind)
+                return client, client.create_experiment(name, tags=tags)
             except MlflowException:  # a sweep on another machine may have been quicker
                 if not (experiment := client.get_experiment_by_name(name)):
                     raise
@@ -99,7 +102,7 @@ def log_sweep(
         lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
         client.set_tag(parent, "mlflow.note.content", "\n".join(lines)[:_MAX_VALUE])
         client.set_tag(parent, "output_dir", str(folder))
-        for file in ("results.csv", "report.html"):
+        for file in (TABLE, PAGE):
             client.log_artifact(parent, folder / file)
     except BaseException:
         status = "FAILED"

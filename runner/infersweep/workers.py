@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from infersweep.errors import JobError, TimedOutError
 from infersweep.machine import using_machine
+from infersweep.turns import OnWait
 
 QUIET_LIBRARIES = {
     "DO_NOT_TRACK": "1",
@@ -57,6 +58,8 @@ class Call:
     """The job's time limit does not apply."""
     measures: bool = True
     """Its time or memory is a result, so it gets the allocator that any process has."""
+    takes_turn: bool = True
+    """False for a call that waits on the network, and so must hold up no one's timing."""
 
 
 @dataclass(frozen=True)
@@ -85,10 +88,15 @@ class Workers:
                 _hang_up(channel)
 
     def call(
-        self, call: Call, log: Path, timeout: float | None, on_progress: OnProgress | None = None
+        self,
+        call: Call,
+        log: Path,
+        timeout: float | None,
+        on_progress: OnProgress | None = None,
+        on_wait: OnWait | None = None,
     ) -> Reply:
         """Runs the call in a fresh process whose output is appended to `log`."""
-        with using_machine(alone=call.alone):
+        with using_machine(alone=call.alone, on_wait=on_wait) if call.takes_turn else nullcontext():
             server, channel = self._connect(call.worker)
             start = time.monotonic()
             try:

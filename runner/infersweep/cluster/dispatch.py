@@ -18,20 +18,22 @@ from infersweep.orders import Order
 from infersweep.plan import Job
 from infersweep.prepare import write_manifest
 from infersweep.progress import Progress
-from infersweep.result import is_timed, read_result, write_result
+from infersweep.result import LAUNCHER_LOGS, can_be_kept, is_timed, read_result, write_result
 
-LOGS = "launcher"
 _NO_STORE = Mlflow(tracking_uri="none", experiment="none")
 
 
 def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> None:
     _collect(jobs)  # what nodes finished after an earlier run had stopped
-    by_name, untimed = {job.name: job for job in jobs}, [j for j in jobs if not is_timed(j.folder)]
+    by_name, untimed = (
+        {job.name: job for job in jobs},
+        [j for j in jobs if not can_be_kept(j.folder)],
+    )
     served = {job.baseline for job in untimed if job.name != job.baseline}
     todo, errors = [job for job in untimed if job.name not in served], dict[Job, str]()
     if len(untimed) < len(jobs):
         progress.done(f"{len(jobs) - len(untimed)} jobs", "kept from before")
-    sign, here = jobs[0].manifest.output_dir / LOGS / f"running-{uuid4().hex}", Path.cwd()
+    sign, here = jobs[0].manifest.output_dir / LAUNCHER_LOGS / f"running-{uuid4().hex}", Path.cwd()
 
     def send(job: Job) -> Job:
         own, baseline = _without_store(job.order), _without_store(by_name[job.baseline].order)

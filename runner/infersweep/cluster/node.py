@@ -1,10 +1,15 @@
 """What a node does with a ticket."""
 
+import errno
 import os
 import shutil
 import socket
-from contextlib import nullcontext
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 from infersweep.errors import InputError
@@ -19,7 +24,24 @@ from infersweep.workers import Workers
 
 OWN_BASELINE = "baseline"
 """In a job's folder, until the sweep collects it."""
-_TURN = Path("/tmp/infersweep-node-lock")
+_NODE = "\0infersweep-node"  # an abstract socket, since Slurm may give each job a /tmp of its own
+
+
+@contextmanager
+def having_node() -> Iterator[None]:
+    """Waits until no other job of any sweep runs on this node."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        for waited in count():
+            try:
+                claim.bind(_NODE)
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                if waited % 150 == 10:
+                    print("Waiting for another job on this node.", file=sys.stderr, flush=True)
+                time.sleep(0.1)
+        yield
 
 
 @dataclass(frozen=True)
@@ -38,7 +60,7 @@ class Ticket:
         try:
             if not (output_dir / "sweep.json").exists():
                 raise InputError(f"It does not see {output_dir}. Choose a shared output_dir.")
-            with locked(_TURN, across_machines=False):
+            with having_node():
                 if self.sign.exists():
                     self._run(output_dir / self.order.name, host)
         except (InputError, OSError) as error:

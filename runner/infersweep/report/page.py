@@ -4,46 +4,53 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from infersweep import table
-from infersweep.files import write_whole
+from infersweep.errors import InputError
+from infersweep.files import near, write_whole
 from infersweep.judge import Verdict
 from infersweep.report.charts import cohort_charts, shape_charts
 from infersweep.result import CHANGED
 
-PAGE = "report.html"
-_MOST_CHANGED = 8
+_MOST_CHANGED, _MOST_SHOWN, _LONGEST_SHOWN = 8, 20, 300
+_SIGN = b"<title>infersweep: "
 
 
-def write_page(path: Path, verdicts: Sequence[Verdict], folders: Mapping[str, Path]) -> None:
+def write_page(
+    path: Path, verdicts: Sequence[Verdict], folders: Mapping[str, Path], with_examples: bool
+) -> None:
+    """People send the page on, so without `with_examples` it holds nothing of their data."""
+    if path.exists() and _SIGN not in path.read_bytes()[:1000]:
+        raise InputError(f"{path} is in the way: infersweep did not write it. Move it away.")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     plotly = Path(getattr(find_spec("plotly"), "origin", "")).parent  # importing it is slow
     page = environment.get_template("page.html").render(
         models=", ".join(dict.fromkeys(v.results[0].cohort.model for v in verdicts)),
-        cohorts=[_cohort(verdict, folders) for verdict in verdicts],
+        cohorts=[_cohort(verdict, folders, with_examples) for verdict in verdicts],
         by_shape=list(shape_charts(verdicts)),
         plotly=(plotly / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
     write_whole(path, page)
 
 
-def _cohort(verdict: Verdict, folders: Mapping[str, Path]) -> dict[str, Any]:
+def _cohort(verdict: Verdict, folders: Mapping[str, Path], with_examples: bool) -> dict[str, Any]:
     winner, columns = verdict.winner, table.columns(verdict.results)
     results = table.ranked(verdict.results)
     files = {r.job: folders[r.job] / "benchmark" / CHANGED for r in results}
-    changed = {job: json.loads(file.read_bytes()) for job, file in files.items() if file.exists()}
+    changed = (_changed(job, file, with_examples) for job, file in files.items() if file.exists())
     return {
         "title": table.title(results[0]),
         "verdict": verdict,
         "command": winner
         and winner.serves
-        and shlex.join(["infersweep", "export", _near(folders[winner.job]), "exported"]),
+        and shlex.join(["infersweep", "export", near(folders[winner.job]), "exported"]),
         "columns": list(columns),
         "rows": [
             {
@@ -54,11 +61,20 @@ def _cohort(verdict: Verdict, folders: Mapping[str, Path]) -> dict[str, Any]:
             for result in results
         ],
         "charts": list(cohort_charts(verdict, folders)),
-        "changed": [item for item in changed.items() if item[1]["count"]][:_MOST_CHANGED],
+        "changed": list(islice((one for one in changed if one["count"]), _MOST_CHANGED)),
     }
 
 
-def _near(folder: Path) -> str:
-    """From the working folder, so that the page tells no one where that lies."""
-    folder, here = folder.absolute(), Path.cwd()
-    return str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
+def _changed(job: str, file: Path, with_examples: bool) -> dict[str, Any]:
+    changed = json.loads(file.read_bytes())
+    shown = changed["examples"][:_MOST_SHOWN]
+    return {
+        "job": job,
+        "count": changed["count"],
+        "of": changed["of"],
+        "rows": [example["row"] for example in shown if "row" in example],  # format 1 has none
+        "examples": [
+            {key: str(text)[:_LONGEST_SHOWN] for key, text in example.items()}
+            for example in (shown if with_examples else ())
+        ],
+    }

@@ -1,12 +1,46 @@
 """What the machine and the process offer to an artifact."""
 
+import math
+import os
 import platform
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from infersweep.serving.tensors import RefusedError
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def allowed_cpus() -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those that this process may run on: one of each physical core, and their siblings."""
+    cpus, firsts = sorted(os.sched_getaffinity(0)), dict[object, int]()
+    for cpu in cpus:
+        siblings = _CPUS / f"cpu{cpu}/topology/thread_siblings_list"
+        firsts.setdefault(siblings.read_text() if siblings.exists() else cpu, cpu)
+    return tuple(firsts.values()), tuple(cpu for cpu in cpus if cpu not in firsts.values())
+
+
+def usable_cpus() -> int:
+    """How many this process can keep busy, within its affinity and its container's quota."""
+    quotas = cgroup_values("cpu", "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
+    shares = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *shares])))
+
+
+def cgroup_values(controller: str, file: str, old_files: str) -> Iterator[list[str]]:
+    """The words of a limit, in this process's control group and in each one above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        own, names = Path(group.lstrip("/")), old_files.split() if controllers else [file]
+        for level in (own, *own.parents):
+            with suppress(OSError):  # a container sees only the levels from its own down
+                folder = _CGROUPS / controllers / level
+                yield " ".join((folder / name).read_text() for name in names).split()
 
 
 def cpu_info() -> dict[str, str]:

@@ -1,8 +1,10 @@
 """From examples to predictions: encode, fit to the artifact's sizes, run, decode."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
@@ -58,6 +60,11 @@ class Pipeline(ABC):
     def __init__(self, folder: Path, setup: Setup) -> None:
         """`folder` holds the tokenizer or the image processor."""
         self.folder, self.setup, self.options = folder, setup, setup.options
+        self._encoding = threading.Lock()  # a tokenizer's truncation is a setting that calls share
+
+    @property
+    def reads_texts(self) -> bool:
+        return "input_ids" in self.setup.names
 
     @abstractmethod
     def encode(self, example: Any) -> list[Row]: ...
@@ -94,7 +101,12 @@ class Pipeline(ABC):
 
     def batches(self, examples: Iterable[Any]) -> Iterator[tuple[list[tuple[int, Row]], Arrays]]:
         """Rows with their examples' numbers, and the model's inputs for them."""
-        rows = ((n, row) for n, example in enumerate(examples) for row in self.encode(example))
+
+        def encoded(example: Any) -> list[Row]:
+            with self._encoding if self.reads_texts else nullcontext():
+                return self.encode(example)
+
+        rows = ((n, row) for n, example in enumerate(examples) for row in encoded(example))
         while real := list(islice(rows, self.setup.shape[0])):
             yield real, self._stacked([row.arrays for _, row in real])
 

@@ -6,37 +6,57 @@ import os
 import pkgutil
 import shutil
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from infersweep.serving.bridge import GuestSession
-from infersweep.serving.host import hiding, require_cpu
+from infersweep.serving.host import hiding, require_cpu, usable_cpus
 from infersweep.serving.pipeline import Pipeline, Setup
-from infersweep.serving.tensors import RefusedError, Session, feed_for, format_shape, read_arrays
+from infersweep.serving.tensors import (
+    Arrays,
+    RefusedError,
+    Session,
+    feed_for,
+    format_shape,
+    read_arrays,
+)
 
 DESCRIPTION = "pipeline.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OTHER_PYTHON = "INFERSWEEP_PYTHON"
 
 
 class Predictor:
-    def __init__(self, session: str, artifact: Path, described_in: Path) -> None:
-        """`session` is the `module:Class` that loads the artifact."""
-        self._folder = described_in
-        self._description = json.loads((described_in / DESCRIPTION).read_bytes())
-        if self._description["format_version"] > FORMAT_VERSION:
+    """Threads may share it. It reads all that it needs at once, so its folder may then change."""
+
+    def __init__(
+        self, session: str, artifact: Path, described_in: Path, hide_torch: bool = False
+    ) -> None:
+        """`session` is the `module:Class` that loads the artifact.
+
+        `hide_torch` keeps Transformers from importing torch in vain, for the rest of the process.
+        """
+        self._description = about = json.loads((described_in / DESCRIPTION).read_bytes())
+        if about["format_version"] > FORMAT_VERSION:
             raise RefusedError(f"A newer infersweep wrote {described_in}. Upgrade to read it.")
-        require_cpu(self._description["cpu_needs"])
-        self.session = self._open(session, artifact)
+        require_cpu(about["cpu_needs"])
+        self.session = self._open(session, artifact.absolute())
+        self._guarded = _OneAtATime(self.session)
+        self._pipeline: Pipeline | None = None
+        if not about["only_arrays"]:
+            with hiding("torch") if hide_torch else nullcontext():
+                kind = pkgutil.resolve_name(f"{__package__}.{about['pipeline']}")
+                self._pipeline = kind(described_in.absolute(), Setup(**about["setup"]))
 
     def _open(self, session: str, artifact: Path) -> Session:
         about = self._description
-        threads, device = min(about["threads"], os.cpu_count() or 1), about.get("device", "cpu")
+        threads, device = min(about["threads"], usable_cpus()), about.get("device", "cpu")
         keywords = {} if device == "cpu" else {"device": device}
         if not about.get("python"):
             opened: Session = pkgutil.resolve_name(session)(artifact, threads, **keywords)
@@ -51,38 +71,46 @@ class Predictor:
     def __call__(self, value: Any, context: str | None = None) -> Any:
         """Answers for a text or an image. Named arrays, or an .npz of them, give named arrays.
 
-        `context` is the text that a question is about, or the second text of a pair.
+        `context` is the text that a question is about, or the second text of a pair. To a model
+        that reads texts a `str` is always a text, so give it an .npz as a `Path`.
         """
-        if isinstance(value, str | Path) and _is_npz(value):
+        is_text = isinstance(value, str) and self._pipeline and self._pipeline.reads_texts
+        if isinstance(value, str | Path) and not is_text and str(value).endswith(".npz"):
             value = read_arrays(Path(value))
         if isinstance(value, Mapping):
-            return self.session.run(feed_for(self.session.inputs, value))
+            return self._guarded.run(feed_for(self.session.inputs, value))
         return self.answer(value, context)
 
     def answer(self, value: Any, context: str | None = None) -> Any:
         """For a text or an image. No text is taken for a file's name."""
-        pipeline = self._pipeline
-        (prediction,) = pipeline.predict(self.session, [pipeline.example(value, context)])
+        if not (pipeline := self._pipeline):
+            inputs = ", ".join(self.session.inputs)
+            raise RefusedError(f"{self._description['only_arrays']} Give an .npz file of {inputs}.")
+        (prediction,) = pipeline.predict(self._guarded, [pipeline.example(value, context)])
         if prediction.truncated:
             limit = pipeline.setup.shape[1]
             warnings.warn(f"The text was cut to fit {limit} tokens.", stacklevel=2)
         return pipeline.present(prediction)
 
-    @cached_property
-    def _pipeline(self) -> Pipeline:
-        if reason := self._description["only_arrays"]:
-            raise RefusedError(f"{reason} Give an .npz file of {', '.join(self.session.inputs)}.")
-        kind = pkgutil.resolve_name(f"{__package__}.{self._description['pipeline']}")
-        pipeline: Pipeline = kind(self._folder, Setup(**self._description["setup"]))
-        return pipeline
+
+class _OneAtATime:
+    """Most runtimes keep a call's inputs and outputs in the session."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self.inputs = session, session.inputs
+        self._lock = nullcontext() if getattr(session, "thread_safe", False) else threading.Lock()
+
+    def run(self, inputs: Arrays) -> Arrays:
+        with self._lock:
+            return self._session.run(inputs)
 
 
 def _is_npz(value: str | Path) -> bool:
-    """A text may end so too; a file's name has no spaces, or else exists."""
+    """On the command line a text may end so too; a file's name has no spaces, or else exists."""
     return str(value).endswith(".npz") and (" " not in str(value) or os.path.exists(value))  # noqa: PTH110
 
 
-def command(open_predictor: Callable[[], Predictor], name: str, words: Sequence[str]) -> int:
+def command(open_predictor: Callable[..., Predictor], name: str, words: Sequence[str]) -> int:
     """Prints the answer as JSON. Gives the exit status."""
     parser = argparse.ArgumentParser(name)
     parser.add_argument("input", help="a text, an image file or an .npz file")
@@ -95,10 +123,10 @@ def command(open_predictor: Callable[[], Predictor], name: str, words: Sequence[
             raise RefusedError("--output goes with an .npz input. Other answers are printed.")
         if arguments.output and arguments.output.resolve() == Path(arguments.input).resolve():
             raise RefusedError("--output would overwrite the input. Name another file.")
-        predictor = open_predictor()
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        with hiding("torch"):  # unless the model needs it, Transformers would load it in vain
-            answer = predictor(arguments.input, arguments.context)
+        predictor, given = open_predictor(hide_torch=True), arguments.input
+        with hiding("torch"):
+            answer = predictor(Path(given) if _is_npz(given) else given, arguments.context)
         if arguments.output:
             np.savez(arguments.output, **answer)
     except (RefusedError, OSError) as error:

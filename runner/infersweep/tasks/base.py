@@ -254,7 +254,11 @@ class Task(ABC):
     def input_text(self, example: Any) -> str:
         if isinstance(example, tuple):
             return " | ".join(part for part in example if isinstance(part, str))
-        return str(example) if isinstance(example, Path) else "an image in the data set"
+        return (
+            str(Path(*example.parts[-2:]))
+            if isinstance(example, Path)
+            else "an image in the data set"
+        )
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
         """Of an answer or a label. None where a person could not read it."""
