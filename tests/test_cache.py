@@ -1,5 +1,6 @@
 import os
 import pkgutil
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -66,6 +67,18 @@ def test_an_entry_that_was_changed_in_place_is_rebuilt(build):
     file.write_text("xy")
     os.utime(file, (0, 0))  # a write moves the time, but a clock's tick may outlast this test
     assert (build(chain("a", "b")).folder / "file").read_text() == "ab"
+
+
+def test_what_was_made_from_an_artifact_is_stale_once_that_comes_out_otherwise(build, tmp_path):
+    def searched(found):  # no part of its key, as the luck of a search is not
+        winner = Step("test_cache:write", {}, "any", context={"text": found})
+        return winner, Step("test_cache:write", {"text": "!", "before": winner}, "any")
+
+    for found, made in [("a", ["!"]), ("a", []), ("b", ["!"])]:
+        winner, score = searched(found)
+        shutil.rmtree(tmp_path / "cache/steps" / winner.digest, ignore_errors=True)
+        build(winner)
+        assert ((build(score).folder / "file").read_text(), build.made) == (f"{found}!", made)
 
 
 def age(tmp_path, seconds):

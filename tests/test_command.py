@@ -140,8 +140,6 @@ def test_no_worker_runs_while_another_process_times(workers, tmp_path):
 
 def test_help_lists_installed_backends_and_keys(tmp_path):
     done = infersweep(tmp_path, "--help")
-    assert (
-        "faulty, geared, mindspore_lite, onnxruntime, onnxruntime_training, openvino, pytorch, tvm"
-        in done.stdout
-    )
+    ours = "mindspore_lite, onnxruntime, onnxruntime_training, openvino, pytorch, tvm"
+    assert f"faulty, geared, {ours}" in done.stdout
     assert "min_retention: 0.99" in done.stdout

@@ -6,12 +6,15 @@ import os
 import random
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import numpy as np
 import onnx
@@ -161,3 +164,28 @@ def test_a_model_over_2_gb(sweep, tmp_path):
     sizes = [result.metrics["model_size_mb"] for result in (plain, quantized)]
     assert sizes == pytest.approx([2215, 554], abs=2)
     assert quantized.metrics["output_cosine"] > 0.98
+
+
+def test_six_sweeps_at_once_all_finish_and_none_is_silent(models, tmp_path):
+    def longest_silence(number):
+        words = command(models, "cache_dir=cache", f"output_dir={number}", "measure.seconds=1")
+        with subprocess.Popen(words, cwd=tmp_path, stdout=PIPE, stderr=STDOUT) as process:
+            heard = [time.monotonic(), *(time.monotonic() for _ in process.stdout)]
+        assert process.returncode == 0
+        return max(np.diff([*heard, time.monotonic()]))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert max(pool.map(longest_silence, range(6))) < 30
+
+
+def test_a_server_that_never_answers_holds_up_no_verdict_and_no_machine(models, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        uri = f"mlflow.tracking_uri=http://127.0.0.1:{server.getsockname()[1]}"
+        words = command(models, "cache_dir=cache", uri)
+        with subprocess.Popen(words, cwd=tmp_path, stdout=PIPE, stderr=PIPE, text=True) as process:
+            assert any(line.startswith("Results: ") for line in process.stdout)
+            time.sleep(2)
+            assert not list(Path("/tmp/infersweep-turns").glob(f"*-{process.pid}-*"))
+            assert process.poll() is None
+            assert "MLflow failed" in process.stderr.read()
+    assert process.returncode == 0

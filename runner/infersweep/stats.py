@@ -51,7 +51,7 @@ def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -
     Bonett and Price's interval, the variance counts one more gain and one more loss than were seen.
     """
     ours, theirs = np.asarray(scores, float), np.asarray(baseline, float)
-    if not theirs.any():
+    if theirs.sum() <= 0:
         return {}
     ratio = ours.sum() / theirs.sum()
     unseen = 2 if lossy or not np.allclose(ours, theirs, rtol=0, atol=1e-3) else 0

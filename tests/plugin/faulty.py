@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from infersweep.backend import Backend
@@ -77,5 +78,42 @@ class FaultySession:
                 pass
         if self.fault == "wrong_pairs" and len(inputs["x"]) == 2:
             return {name: value + 1 for name, value in outputs.items()}
+        if self.fault == "wrong_past_16" and inputs["input_ids"].shape[1] > 16:
+            return {name: -value for name, value in outputs.items()}
         factor = {"wrong": 1.01, "undefined": float("nan")}.get(self.fault, 1)
         return {name: value * factor for name, value in outputs.items()}
+
+
+class Damaged(Faulty):
+    """Its `fault` is KIND_SEED. With precision=fp16 it passes for a lossy variant."""
+
+    session = "faulty:DamagedSession"
+    supports = {"precision": ["fp32", "fp16"]}
+
+
+class DamagedSession(FaultySession):
+    def run(self, inputs):
+        outputs, (kind, _, seed) = self.session.run(inputs), self.fault.partition("_")
+        floats = [name for name, array in outputs.items() if array.dtype.kind == "f"]
+        target = outputs[floats[int(seed) % len(floats)]]
+        if kind == "zero":  # of a span's logits, the whole output is the one channel
+            target[..., slice(None) if "start" in outputs else int(seed) % target.shape[-1]] = 0
+        elif kind == "swap" and len(floats) > 1:
+            outputs[floats[0]], outputs[floats[1]] = outputs[floats[1]], outputs[floats[0]]
+        elif kind == "swap":
+            target[:] = np.roll(target, 1 + int(seed) % 2, -1)
+        elif kind == "shift":
+            outputs["ids"][..., int(seed) % 2] += 1
+        elif kind == "rare":  # the last class
+            target[..., -1] = target.min() - 1
+        elif kind == "long" and _is_long_example(inputs):
+            target[:] = np.random.default_rng(int(seed)).standard_normal(target.shape) - target
+        return outputs
+
+
+def _is_long_example(inputs):
+    """No generated input is one, nor is the first example."""
+    if "input_ids" not in inputs:
+        return inputs["x"].shape[1] > 4
+    ids = inputs["input_ids"][0]
+    return len(ids) > 20 and (ids[0], ids[-1]) == (2, 3)  # [CLS] and [SEP]
