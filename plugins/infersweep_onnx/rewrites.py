@@ -1,26 +1,59 @@
 """Rewrites that change no output: fold constants, and drop unread work."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx
 
-from infersweep.onnx_file import graph_inputs
+from infersweep.errors import UnsupportedError
+from infersweep.onnx_file import graph_inputs, tensors
 from infersweep.serving.tensors import Shapes
 from infersweep_onnx import MODEL
-from infersweep_onnx.files import rewritten, save
+from infersweep_onnx.files import opset, replace_nodes, rewritten, save
+from infersweep_onnx.graphs import control_flow
 from infersweep_onnx.unread import drop_unread_work
 
 # These would only hide patterns from a compiler that fuses for itself.
 _FUSIONS = ("MatMulAddFusion", "GemmTransposeFusion", "GemmSumFusion", "TransposeOptimizer")
+_OLDEST_STATIC_OPSET = 13  # TVM reads many older operators as if they were the newer ones
+
+
+def portable(path: Path, level: str, without: Sequence[str]) -> onnx.ModelProto:
+    """As `rewritten`, but an fp16 graph stays as it is.
+
+    ONNX Runtime would save the casts to fp32 that this CPU needs, and a GPU would run them too.
+    It makes the same rewrites when it loads the file.
+    """
+    model = onnx.load(path, load_external_data=False)
+    if not any(t.data_type == onnx.TensorProto.FLOAT16 for t in tensors(model)):
+        del model
+        return rewritten(path, level, without)
+    onnx.load_external_data_for_model(model, str(path.parent))
+    model.ir_version = max(model.ir_version, 4)
+    nodes = []
+    for node in model.graph.node:  # our own rewrites look for constants among the weights
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            node.attribute[0].t.name = node.output[0]
+            model.graph.initializer.append(node.attribute[0].t)
+        else:
+            nodes.append(node)
+    replace_nodes(model.graph, nodes)
+    return model
+
+
+def folded(path: Path) -> onnx.ModelProto:
+    """With its constants computed, in subgraphs too, and its layers still apart."""
+    return portable(path, "ORT_ENABLE_BASIC", without=(*_FUSIONS, "ConstantSharing"))
 
 
 def make_exact(out: Path, *, model: Path) -> None:
-    folded = rewritten(model / MODEL, "ORT_ENABLE_BASIC", without=(*_FUSIONS, "ConstantSharing"))
-    drop_unread_work(folded)
-    for node in folded.graph.node:  # so that quantization.keep_float can name any layer
+    proto = folded(model / MODEL)
+    drop_unread_work(proto)
+    for node in proto.graph.node:  # so that quantization.keep_float can name any layer
         node.name = node.name or node.output[0]
-    save(folded, out)
+    save(proto, out)
 
 
 def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
@@ -37,9 +70,26 @@ def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
     proto.ir_version = max(proto.ir_version, 4)  # before 4, weights had to be inputs too
     for output in graph.output:
         output.type.tensor_type.ClearField("shape")
+    branching = control_flow(graph)
     with TemporaryDirectory(dir=out) as scratch:
-        save(proto, Path(scratch))
+        save(_upgraded(proto), Path(scratch))
         del proto, graph
-        folded = rewritten(Path(scratch, MODEL), "ORT_ENABLE_BASIC", without=_FUSIONS)
-    drop_unread_work(folded)
-    save(folded, out)
+        try:
+            static = rewritten(Path(scratch, MODEL), "ORT_ENABLE_BASIC", without=_FUSIONS)
+        except Exception as error:
+            if not (branching and "InferenceError" in str(error)):
+                raise
+            print(error)
+            raise UnsupportedError(
+                f"The branches of its {branching} depend on the data, and not all fit these "
+                "shapes. Run this model with backend=onnxruntime."
+            ) from None
+    drop_unread_work(static)
+    save(static, out)
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    if (opset(model) or _OLDEST_STATIC_OPSET) < _OLDEST_STATIC_OPSET:
+        with suppress(Exception):  # it lacks some operators, and the old graph may do as it is
+            return onnx.version_converter.convert_version(model, _OLDEST_STATIC_OPSET)
+    return model

@@ -50,7 +50,6 @@ def compile_module(
     description = {
         "inputs": {name: tensor.dtype for name, tensor in first.inputs.items()},
         "outputs": list(first.outputs),
-        "index_limits": first.index_limits,
         "gears": gears,
         "weights": writer.weights.entries,
         "kernels": {workload.name: workload.sizes for workload in workloads},
@@ -86,7 +85,7 @@ class _ModuleWriter:
         self._parameters: dict[int, Any] = {}
 
     def add_gear(self, name: str, program: Program) -> dict[str, Any]:
-        """Gives its inputs' shapes, and the numbers of the weights that follow them."""
+        """Gives its inputs' shapes, the numbers of the weights that follow them, and its checks."""
         builder, self._parameters = self.builder, {}
         self._values = {
             tensor: relax.Var(f"input{number}", relax.TensorType(tensor.shape, tensor.dtype))
@@ -107,10 +106,12 @@ class _ModuleWriter:
                             step.expr, iter(self._dense(step.inputs)).__next__, adopt
                         )
                     self._values[step.output] = builder.emit(expr)
-                result = builder.emit_output(relax.Tuple(self._dense(program.outputs.values())))
+                views = [*program.outputs.values(), *(flag for _, flag in program.checks)]
+                result = builder.emit_output(relax.Tuple(self._dense(views)))
             builder.emit_func_output(result, params=[*inputs, *self._parameters.values()])
         shapes = {name: tensor.shape for name, tensor in program.inputs.items()}
-        return {"shapes": shapes, "weights": list(self._parameters)}
+        checks = [message for message, _ in program.checks]
+        return {"shapes": shapes, "weights": list(self._parameters), "checks": checks}
 
     def _launch(self, step: Launch) -> Any:
         workload, schedule = step.workload, self.schedules[step.workload.name]

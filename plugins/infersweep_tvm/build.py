@@ -4,11 +4,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import onnx
+
+from infersweep.errors import InfersweepError
 from infersweep.machine import Cpu
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
-from infersweep_tvm.assembly import assemble
-from infersweep_tvm.graph import read_graph
+from infersweep_tvm.assembly import assemble, compile_module
+from infersweep_tvm.blame import failing_operator
+from infersweep_tvm.graph import graph_of, read_graph
+from infersweep_tvm.importer import failure_of
 from infersweep_tvm.lowering import lower
 from infersweep_tvm.program import Program, tunable
 from infersweep_tvm.target import instruction_sets, processor_of, runnable_target
@@ -18,8 +23,21 @@ from infersweep_tvm.weights import content_key
 
 def compile_model(out: Path, *, machine: Machine, cpu: Cpu, **gears: Path) -> Facts:
     target = runnable_target(machine.mcpu, cpu)
-    programs, processor = read_programs(gears.values()), processor_of(target, machine.threads)
-    assemble(out, programs, {}, target, processor)
+    processor = processor_of(target, machine.threads)
+
+    def compile_part(model: onnx.ModelProto) -> None:
+        compile_module(out, [lower(graph_of(model))], {}, target, processor)
+
+    try:
+        programs = read_programs(gears.values())
+        assemble(out, programs, {}, target, processor)
+    except (InfersweepError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        for gear in gears.values():
+            if operator := failing_operator(onnx.load(gear / MODEL), compile_part):
+                raise failure_of(operator, error) from None
+        raise
     found = len(tunable(programs, processor))
     return Facts(
         metrics={"kernels_found": found, "kernels_tuned": 0, "kernels_applied": 0},

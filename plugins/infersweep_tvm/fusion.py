@@ -33,6 +33,8 @@ def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
             group is not None
             and all(groups.get(user) is group and user is not group.anchor for user in node.users)
             and node.shape == group.root.shape
+            # LLVM would contract it with an addition, and round once for the two.
+            and not (node.exact and node.op in ("multiply", "square"))
             and (is_term or not (group.anchor or node.op == "concat"))
         )
         groups[node] = group = group if group and joins else Group(node)

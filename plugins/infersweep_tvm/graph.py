@@ -9,11 +9,21 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from infersweep.errors import UnsupportedError
-from infersweep.onnx_file import index_limits
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.importer import USE_ANOTHER, import_onnx
-from infersweep_tvm.library import relax, tirx, tvm
+from infersweep_tvm.importer import import_onnx, static_shape
+from infersweep_tvm.library import relax, tvm
+
+_STEPS = (
+    *("argmax", "argmin", "astype", "ceil", "equal", "floor", "floor_divide", "floor_mod"),
+    *("greater", "greater_equal", "less", "less_equal", "mod", "not_equal", "round", "sign"),
+    *("topk", "trunc"),
+)
+"""Discontinuous operators: the last bit of an argument can change the whole result."""
+_INEXACT = (
+    *("erf", "exp", "matmul", "mean", "nn.conv1d", "nn.conv2d", "nn.conv3d", "nn.layer_norm"),
+    *("nn.softmax", "sigmoid", "tanh"),
+)
+"""No two runtimes agree on the last bit of these, whatever they are given."""
 
 
 @dataclass(eq=False)
@@ -27,6 +37,8 @@ class Node:
     """What Relax had, for the operators that stay TVM's."""
     constant: NDArray[Any] | None = None
     users: list["Node"] = field(default_factory=list, repr=False)
+    exact: bool = False
+    """Whether a discontinuous operator depends on it, so that it must round as ONNX says."""
 
     @property
     def attrs(self) -> Any:
@@ -50,16 +62,19 @@ class Graph:
     outputs: dict[str, Node]
     nodes: list[Node]
     """Each after its arguments."""
-    index_limits: dict[str, int]
-    """For inputs that index a table, its rows."""
+    checks: list[tuple[str, Node]]
+    """Error messages, each with the flag that calls for it."""
     functions: dict[str, Any]
     """The loops that the importer wrote itself, as for Pad."""
 
 
 def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
     """`shared` may swap a constant for an equal one that is already in memory."""
-    model = onnx.load(path)
-    module = import_onnx(model)
+    return graph_of(onnx.load(path), shared)
+
+
+def graph_of(model: onnx.ModelProto, shared: Callable[[Any], Any] = np.asarray) -> Graph:
+    module, messages = import_onnx(model)
     main = module["main"]
     known = {var: Node("input", [], *_type_of(var)) for var in main.params}
 
@@ -69,21 +84,26 @@ def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
         if isinstance(expr, tvm.ir.GenericConst):
             return _constant(shared(expr.value.numpy()))
         op = expr.op.name.removeprefix("relax.") if isinstance(expr, relax.Call) else "tuple"
-        return _simplified(Node(op, [node_for(t) for t in _tensors(expr)], *_type_of(expr), expr))
+        return Node(op, [node_for(t) for t in _tensors(expr)], *_type_of(expr), expr)
 
     for binding in (binding for block in main.body.blocks for binding in block.bindings):
-        if isinstance(binding, relax.MatchCast) or isinstance(binding.value, relax.If):
-            raise UnsupportedError(f"Its shapes or branches depend on the data. {USE_ANOTHER}")
+        if isinstance(binding, relax.MatchCast):
+            raise ValueError("Its shapes depend on the data")
         known[binding.var] = node_for(binding.value)
     result = node_for(main.body.body)
     names = [output.name for output in model.graph.output]
-    outputs = dict(zip(names, result.args if len(names) > 1 else [result], strict=True))
+    results = _restated(result.args if len(names + messages) > 1 else [result])
+    outputs = dict(zip(names, results[: len(names)], strict=True))
+    checks = list(zip(messages, results[len(names) :], strict=True))
     inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
-    nodes = _in_order([*inputs.values(), *outputs.values()])
+    nodes = _in_order([*inputs.values(), *results])
+    for node in nodes:
+        for argument in node.args:
+            argument.users.append(node)
     functions = {
         name.name_hint: f for name, f in module.functions_items() if name.name_hint != "main"
     }
-    return Graph(inputs, outputs, nodes, index_limits(model.graph), functions)
+    return Graph(inputs, outputs, nodes, checks, functions)
 
 
 def with_arguments(expr: Any, next_argument: Callable[[], Any], adopt: Callable[[Any], Any]) -> Any:
@@ -119,10 +139,9 @@ def _is_number(expr: Any) -> bool:
 def _type_of(expr: Any) -> tuple[Shape, str]:
     if not isinstance(expr.ty, relax.TensorType):
         return (), "tuple"
-    sizes = getattr(expr.ty.shape, "values", None)
-    if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
-        raise UnsupportedError(f"Its shapes depend on the data. {USE_ANOTHER}")
-    return tuple(map(int, sizes)), str(expr.ty.dtype)
+    if (shape := static_shape(expr)) is None:
+        raise ValueError("Its shapes depend on the data")
+    return shape, str(expr.ty.dtype)
 
 
 def _constant(value: Any) -> Node:
@@ -130,17 +149,31 @@ def _constant(value: Any) -> Node:
     return Node("constant", [], array.shape, array.dtype.name, constant=array)
 
 
+def _restated(results: list[Node]) -> list[Node]:
+    nodes, simplified = _in_order(results), dict[Node, Node]()
+    for node in reversed(nodes):
+        is_step = node.op in _STEPS and not (node.op == "astype" and "float" in node.dtype)
+        for argument in node.args:
+            argument.exact |= is_step or (node.exact and node.op not in _INEXACT)
+    for node in nodes:
+        node.args = [simplified[argument] for argument in node.args]
+        simplified[node] = _simplified(node)
+    return [simplified[node] for node in results]
+
+
 def _simplified(node: Node) -> Node:
     """Restates an operator in the forms that kernels and epilogues have."""
 
     def like(op: str, *args: Node) -> Node:
-        return Node(op, list(args), node.shape, node.dtype, node.expr)
+        return Node(op, list(args), node.shape, node.dtype, node.expr, exact=node.exact)
 
     if not node.is_float or not node.args:
         return node
     first, last = node.args[0], node.args[-1]
-    if node.op == "divide" and last.constant is not None and np.all(abs(last.constant) > 1e-30):
-        return like("multiply", first, _constant(1 / last.constant))
+    if node.op == "divide" and last.constant is not None and not node.exact:
+        sizes = abs(last.constant)
+        if np.all((sizes > 1e-30) & (sizes < 1e30)):
+            return like("multiply", first, _constant(1 / last.constant))
     if node.op == "power" and last.scalar in (2, 3):
         square = like("square", first)
         return square if last.scalar == 2 else like("multiply", square, first)
@@ -162,7 +195,7 @@ def _simplified(node: Node) -> Node:
 
 
 def _in_order(roots: list[Node]) -> list[Node]:
-    """What the roots need, depth first, with each node's users filled in."""
+    """What the roots need, depth first."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
@@ -170,8 +203,6 @@ def _in_order(roots: list[Node]) -> list[Node]:
         node, ready = stack.pop()
         if ready:
             order.append(node)
-            for argument in node.args:
-                argument.users.append(node)
         elif node not in seen:
             seen.add(node)
             stack += [(node, True), *((argument, False) for argument in reversed(node.args))]

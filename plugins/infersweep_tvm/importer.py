@@ -1,54 +1,187 @@
-"""TVM's ONNX importer, mended where it would hide an operator from fusion."""
+"""TVM's ONNX importer, mended where it would be wrong or hide an operator from fusion."""
 
+import re
+import traceback
 from functools import reduce
 from typing import Any
 
 import onnx
 
-from infersweep.errors import UnsupportedError
+from infersweep.errors import UnsupportedError, in_brief
+from infersweep.serving.tensors import Shape
 from infersweep_onnx.files import opset
-from infersweep_tvm.library import ONNXGraphImporter, relax, tvm
+from infersweep_onnx.graphs import control_flow
+from infersweep_tvm.indices import bounded, table_sizes
+from infersweep_tvm.library import ONNXGraphImporter, relax, tirx, tvm
 
 USE_ANOTHER = "Run this model with backend=onnxruntime."
+_QUANTIZED = re.compile("[qQ]uantize|Integer|NBits|^Q(?!uick)")
 _PAIRWISE = {"Max": relax.op.maximum, "Min": relax.op.minimum, "Sum": relax.op.add}
 
 
-def import_onnx(model: onnx.ModelProto) -> Any:
+def import_onnx(model: onnx.ModelProto) -> tuple[Any, list[str]]:
+    """Gives a module, and the message for each index check. Their flags follow its outputs."""
+    graph = model.graph
+    if quantized := sorted({n.op_type for n in graph.node if _QUANTIZED.search(n.op_type)}):
+        raise UnsupportedError(
+            f"TVM runs no quantized graph, and this one has {', '.join(quantized)}. Give the fp32 "
+            "model, or use backend=onnxruntime."
+        )
+    if branching := control_flow(graph):
+        raise UnsupportedError(f"The branches of its {branching} depend on the data. {USE_ANOTHER}")
+    # Left to read the shapes itself, it takes an axis of size 0 for a dynamic one.
+    shapes = {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim] for v in graph.input}
+    importer, outputs = _Importer(shapes), len(graph.output)
     try:
-        module = _Importer(None, "float32").from_onnx(model.graph, opset(model))
+        module = importer.from_onnx(graph, opset(model))
     except tvm.error.OpNotImplemented as error:
         names = str(error).rpartition(": ")[2]
         raise UnsupportedError(f"TVM has no {names}. {USE_ANOTHER}") from None
+    finally:
+        del graph.output[outputs:]
     passes = relax.transform
-    return tvm.transform.Sequential(
+    module = tvm.transform.Sequential(
         [passes.DecomposeOpsForInference(), passes.FoldConstant(), passes.CanonicalizeBindings()]
     )(module)
+    return module, [message for message, _ in importer.checks]
+
+
+def failure_of(operator: str, error: Exception) -> UnsupportedError:
+    """Logs the traceback."""
+    traceback.print_exception(error)
+    cause = in_brief(error)[:200].rstrip(".") or type(error).__name__
+    return UnsupportedError(f"TVM cannot compile its {operator} ({cause}). {USE_ANOTHER}")
+
+
+def static_shape(expr: Any) -> Shape | None:
+    sizes = getattr(expr.ty.shape, "values", None)
+    if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
+        return None
+    return tuple(map(int, sizes))
 
 
 class _Importer(ONNXGraphImporter):  # type: ignore[misc]
-    """TVM's own makes finished loops of Clip and of `same` padding, and stacks what Sum adds."""
+    def __init__(self, shapes: dict[str, list[int]]) -> None:
+        super().__init__(shapes, "float32")
+        self.checks: list[tuple[str, Any]] = []
+
+    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
+        super()._construct_nodes(graph)
+        for number, (_, flag) in enumerate(self.checks):
+            self._nodes[graph.output.add(name=f"infersweep.check{number}").name] = flag
 
     def _convert_operator(self, name: str, inputs: Any, attributes: Any, version: int) -> Any:
-        if name == "Clip":
-            result = inputs[0]
-            for index, key, limit in ((1, "min", relax.op.maximum), (2, "max", relax.op.minimum)):
-                bound = (
-                    relax.const(attributes[key], result.ty.dtype)
-                    if key in attributes
-                    else inputs[index]
+        unshaped = UnsupportedError(
+            f"The shapes that its {name} gives depend on the data. {USE_ANOTHER}"
+        )
+        if name == "NonMaxSuppression":  # the importer would fail before it gave a shape
+            raise unshaped
+        try:
+            self._check_indices(name, inputs, attributes, version)
+            result = self._convert(name, inputs, attributes, version)
+            result = self.bb.normalize(result) if isinstance(result, relax.Expr) else result
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise failure_of(name, error) from None
+        for part in result.fields if isinstance(result, relax.Tuple) else [result]:
+            if isinstance(part.ty, relax.TensorType) and static_shape(part) is None:
+                raise unshaped
+        return result
+
+    def _check_indices(self, name: str, inputs: Any, attributes: Any, version: int) -> None:
+        shapes = [one if one is None else _shape(one) for one in inputs]
+        if name == "MaxUnpool":  # it indexes its own output
+            shapes[0] = _shape(super()._convert_operator(name, inputs, attributes, version))
+        for place, sizes in table_sizes(name, shapes, attributes).items():
+            inputs[place], flag = bounded(self.bb, inputs[place], sizes)
+            if flag is not None:
+                layer = f"{name} {attributes['tvm_custom']['name']}".strip()
+                table = "x".join(map(str, sizes))
+                self.checks.append(
+                    (f"{layer} got an index outside its table of {table} rows.", flag)
                 )
-                result = result if bound is None else self.bb.normalize(limit(result, bound))
-            return result
+
+    def _convert(self, name: str, inputs: Any, attributes: Any, version: int) -> Any:
+        """TVM's own makes finished loops of Clip and `same` padding, and stacks what Sum adds."""
+        op, x = relax.op, inputs[0]
+        if name == "BatchNormalization" and attributes.get("training_mode"):
+            raise NotImplementedError("It would use the stored statistics in training mode")
+        if name == "Clip":
+            for index, key, kind in ((1, "min", "Max"), (2, "max", "Min")):
+                bound = (
+                    relax.const(attributes[key], x.ty.dtype) if key in attributes else inputs[index]
+                )
+                x = x if bound is None else self._pairwise(kind, x, bound)
+            return x
         if name in _PAIRWISE and any(isinstance(one, relax.Var | relax.Call) for one in inputs):
-            return reduce(lambda a, b: self.bb.normalize(_PAIRWISE[name](a, b)), inputs)
+            return reduce(lambda a, b: self._pairwise(name, a, b), inputs)
+        if name == "Relu" and _drops_nan(x):
+            return self._pairwise("Max", x, relax.const(0, x.ty.dtype))
+        if name == "Sign" and "float" in str(x.ty.dtype):
+            return op.where(op.isnan(x), x, op.sign(x))
+        if name == "IsInf":  # TVM's own ignores which signs are asked for
+            found = op.isinf(x)
+            for key, other in (("detect_negative", op.greater), ("detect_positive", op.less)):
+                if not attributes.get(key, 1):
+                    found = op.logical_and(found, other(x, relax.const(0, x.ty.dtype)))
+            return found
+        if name == "LayerNormalization" and not _is_plain_norm(inputs, attributes):
+            return self._layer_norm(inputs, attributes)
         if name == "Conv" and attributes.get("auto_pad", b"").startswith(b"SAME"):
-            attributes["pads"] = _same_padding(inputs[0], inputs[1], attributes)
+            attributes["pads"] = _same_padding(x, inputs[1], attributes)
             del attributes["auto_pad"]
+        if name == "Concat" and (filled := [one for one in inputs if all(_shape(one))]):
+            inputs = filled
         return super()._convert_operator(name, inputs, attributes, version)
+
+    def _pairwise(self, name: str, a: Any, b: Any) -> Any:
+        result = _PAIRWISE[name](a, b)
+        if name != "Sum" and _drops_nan(a):
+            result = relax.op.where(relax.op.isnan(a), a, result)
+        return self.bb.normalize(result)
+
+    def _layer_norm(self, inputs: Any, attributes: Any) -> Any:
+        """TVM's own takes the axes from the gains' rank, and gives 0 for the statistics."""
+        op, emit, rank = relax.op, self.bb.emit, len(_shape(inputs[0]))
+        dtype = str(inputs[0].ty.dtype)
+        wide = "float64" if dtype == "float64" else "float32"
+        x = inputs[0] if dtype == wide else emit(op.astype(inputs[0], wide))
+        axes = list(range(attributes.get("axis", -1) % rank, rank))
+        mean = emit(op.mean(x, axes, keepdims=True))
+        centred = emit(op.subtract(x, mean))
+        variance = op.mean(op.multiply(centred, centred), axes, keepdims=True)
+        deviation = op.sqrt(op.add(variance, relax.const(attributes.get("epsilon", 1e-5), wide)))
+        inverse = emit(op.divide(relax.const(1, wide), deviation))
+        y = op.multiply(centred, inverse)
+        y = op.multiply(y if dtype == wide else op.astype(y, dtype), inputs[1])
+        statistics = (op.astype(one, "float32") for one in (mean, inverse))
+        return relax.Tuple([y if inputs[2] is None else op.add(y, inputs[2]), *statistics])
+
+
+def _shape(expr: Any) -> Shape:
+    """Of a tensor, or of the vector that a shape stands for."""
+    if isinstance(expr.ty, relax.ShapeType):
+        return (expr.ty.ndim,)
+    return (static_shape(expr) or ()) if isinstance(expr.ty, relax.TensorType) else ()
+
+
+def _drops_nan(x: Any) -> bool:
+    """TVM's max and min give their second argument for a NaN. Our float32 kernels do not."""
+    return str(x.ty.dtype) in ("float16", "float64")
+
+
+def _is_plain_norm(inputs: Any, attributes: Any) -> bool:
+    shape = _shape(inputs[0])
+    return (
+        attributes["tvm_custom"]["num_outputs"] == 1
+        and attributes.get("axis", -1) in (-1, len(shape) - 1)
+        and all(one is None or _shape(one) == shape[-1:] for one in list(inputs)[1:])
+    )
 
 
 def _same_padding(image: Any, weights: Any, attributes: Any) -> list[int]:
-    sizes, window = ([int(size) for size in one.ty.shape.values[2:]] for one in (image, weights))
+    sizes, window = _shape(image)[2:], _shape(weights)[2:]
     strides, dilations = (attributes.get(key, [1] * len(sizes)) for key in ("strides", "dilations"))
     totals = [
         max(0, (size - 1) // stride * stride + (extent - 1) * dilation + 1 - size)

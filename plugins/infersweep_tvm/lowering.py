@@ -24,7 +24,7 @@ def lower(graph: Graph) -> Program:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.program = Program(index_limits=graph.index_limits, functions=graph.functions)
+        self.program = Program(functions=graph.functions)
         self.views: dict[Node, View] = {}
         self.copies: dict[tuple[Node, Layout], View] = {}
         groups = fuse(graph, {node for node in graph.nodes if rules.rule_for(node)})
@@ -35,6 +35,7 @@ class _Lowering:
                 self.views[node] = self._lower_group(groups[node])
         self.program.inputs = {name: self.view(node).tensor for name, node in graph.inputs.items()}
         self.program.outputs = {name: self.dense(node) for name, node in graph.outputs.items()}
+        self.program.checks = [(message, self.dense(flag)) for message, flag in graph.checks]
 
     def view(self, node: Node) -> View:
         return self.views[node]

@@ -55,7 +55,8 @@ class Program:
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, View] = field(default_factory=dict)
     steps: list[Launch | Stock] = field(default_factory=list)
-    index_limits: dict[str, int] = field(default_factory=dict)
+    checks: list[tuple[str, View]] = field(default_factory=list)
+    """Error messages, each with the flag that calls for it."""
     functions: dict[str, Any] = field(default_factory=dict)
     """Those that stock operators call."""
 

@@ -126,10 +126,19 @@ def _softmax(node: Node, views: Views) -> Choice:
     source = views.contiguous(node.args[0], axis)
     layout = source.layout
     others = [other for other in layout.order if other != axis]
-    kind: Literal["softmax", "normalise"] = "softmax" if is_softmax else "normalise"
+    kind: Literal["softmax", "attention weights", "normalise"] = "normalise"
+    if is_softmax:
+        kind = "attention weights" if _only_multiplied(node) else "softmax"
     epsilon = 0 if is_softmax else float(node.attrs.epsilon)
     kernel = Rowwise(kind, layout.axes(others), node.shape[axis], layout.offset, epsilon)
     return Choice(kernel, [source], [*others, axis])
+
+
+def _only_multiplied(node: Node) -> bool:
+    return bool(node.users) and all(
+        user.op == "matmul" or (user.op in ("reshape", "permute_dims") and _only_multiplied(user))
+        for user in node.users
+    )
 
 
 def _mean(node: Node, views: Views) -> Choice:

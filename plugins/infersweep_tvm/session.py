@@ -1,11 +1,19 @@
 """Runs a compiled model."""
 
+import hashlib
 import json
 import mmap
 import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,22 +28,34 @@ with hiding("torch"):  # TVM would import it, and the two can crash in one proce
 
 LIBRARY, WEIGHTS, DESCRIPTION = "model.so", "weights.bin", "model.json"
 ALIGNMENT = 64
-_ONE_CORE_FOR_EACH_THREAD = -2
+_ONE_CORE_FOR_EACH_THREAD, _SHARED_CORES = -2, -3
+_this_thread = threading.local()
+T = TypeVar("T")
 
 
 class TvmSession:
+    """Takes one call at a time, from any thread.
+
+    TVM gives each calling thread a pool of its own, which can never grow. So the thread that
+    loads a session runs it only if its pool fits, and all other calls go to one helper thread.
+    """
+
     def __init__(self, folder: Path, threads: int) -> None:
-        start_threads(threads)
+        self._pool = threads, sorted(os.sched_getaffinity(0))
+        self._helpers: dict[int, _Helper] = {}
+        if not hasattr(_this_thread, "pool"):
+            start_threads(*self._pool)
         self.description = about = json.loads((folder / DESCRIPTION).read_bytes())
         self.inputs = {name: TensorSpec(dtype) for name, dtype in about["inputs"].items()}
-        self._outputs, self._index_limits = about["outputs"], about["index_limits"]
+        self._outputs = about["outputs"]
+        self._index_limits = about.get("index_limits", {})  # older artifacts have no checks
         self._gears = [gear["shapes"] for gear in about["gears"]]
         memory = allocate((folder / WEIGHTS).stat().st_size)
         with (folder / WEIGHTS).open("rb") as file:
             file.readinto(memory.data)
         arrays = (np.ndarray(shape, dtype, memory, at) for at, shape, dtype in about["weights"])
         weights = list(map(tvm_ffi.from_dlpack, arrays))
-        library = tvm.runtime.load_module(str((folder / LIBRARY).absolute()))
+        library = _load_library((folder / LIBRARY).read_bytes())
         self.machine, self._calls = relax.VirtualMachine(library, tvm.cpu()), []
         for number, gear in enumerate(about["gears"]):
             shapes = gear["shapes"].items()
@@ -45,25 +65,83 @@ class TvmSession:
             # Bound once: handing a hundred weights over from Python on each call is slow.
             own = (weights[index] for index in gear["weights"])
             self.machine.save_function(f"gear{number}", f"run{number}", *tensors.values(), *own)
-            self._calls.append((tensors, self.machine[f"run{number}"]))
+            self._calls.append((tensors, self.machine[f"run{number}"], gear.get("checks", [])))
 
     def run(self, inputs: Arrays) -> Arrays:
-        tensors, call = self._calls[gear_of(self._gears, inputs)]
-        for name, rows in self._index_limits.items():  # TVM's gather would read past the table
+        process = os.getpid()  # no thread survives a fork
+        if getattr(_this_thread, "pool", None) == (process, *self._pool):
+            return self._run(inputs)
+        if process not in self._helpers:
+            self._helpers[process] = _Helper(*self._pool)
+        return self._helpers[process].call(partial(self._run, inputs))
+
+    def _run(self, inputs: Arrays) -> Arrays:
+        tensors, call, checks = self._calls[gear_of(self._gears, inputs)]
+        for name, rows in self._index_limits.items():
             if inputs[name].max() >= rows or inputs[name].min() < -rows:
                 raise RefusedError(f"{name} holds an index outside its table of {rows} rows.")
         for name, tensor in tensors.items():
             tensor.copyfrom(inputs[name])
-        return {name: t.numpy() for name, t in zip(self._outputs, call(), strict=True)}
+        results, count = [tensor.numpy() for tensor in call()], len(self._outputs)
+        for message, flag in zip(checks, results[count:], strict=True):
+            if flag:
+                raise RefusedError(message)
+        return dict(zip(self._outputs, results[:count], strict=True))
 
 
-def start_threads(threads: int) -> None:
-    """Left alone, TVM takes half of the machine's CPUs, whichever this process may use."""
-    allowed = sorted(os.sched_getaffinity(0))
-    os.environ["TVM_NUM_THREADS"] = str(threads)
-    configure = tvm.get_global_func("runtime.config_threadpool")
-    configure(_ONE_CORE_FOR_EACH_THREAD, threads, [str(core) for core in allowed[:threads]])
+class _Helper:
+    """A thread with a pool, which ends with this object.
+
+    An executor would refuse work once the main thread has ended, though a server's others go on.
+    """
+
+    def __init__(self, threads: int, cores: Sequence[int]) -> None:
+        self._calls: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._serve, args=[self._calls], name="tvm", daemon=True).start()
+        weakref.finalize(self, self._calls.put, None).atexit = False
+        self.call(partial(start_threads, threads, cores))
+
+    def call(self, work: Callable[[], T]) -> T:
+        result: Future[T] = Future()
+        self._calls.put((work, result))
+        return result.result()
+
+    @staticmethod
+    def _serve(calls: SimpleQueue[Any]) -> None:
+        for work, result in iter(calls.get, None):
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+            del work, result  # they would keep the session, and so this thread, alive
+
+
+def start_threads(threads: int, cores: Sequence[int] = ()) -> None:
+    """Makes this thread's pool. Left alone, TVM takes half of all CPUs, allowed or not."""
+    allowed = list(cores) or sorted(os.sched_getaffinity(0))
+    configure, names = tvm.get_global_func("runtime.config_threadpool"), list(map(str, allowed))
+    configure(_ONE_CORE_FOR_EACH_THREAD, threads, names[:threads])
+    if 1 < threads < len(allowed):  # pinned, all sessions would crowd onto the first cores
+        configure(_SHARED_CORES, threads, names)
     os.sched_setaffinity(0, allowed)  # it narrows the caller too, and all that the caller starts
+    _this_thread.pool = os.getpid(), threads, allowed
+
+
+def _load_library(code: bytes) -> Any:
+    """From a copy that has no name, so that nobody can change the code once it is loaded."""
+    in_memory = hasattr(os, "memfd_create")  # conda's Python may lack it
+    with (
+        os.fdopen(os.memfd_create(LIBRARY), "wb") if in_memory else tempfile.TemporaryFile() as file
+    ):
+        file.write(code)
+        file.flush()
+        # dlopen knows a library by its path, and descriptors are reused. So the path also spells
+        # the code's hash, in steps that lead nowhere.
+        bits = f"{int.from_bytes(hashlib.sha256(code).digest()[:16], 'big'):b}"
+        path = f"/proc/self/fd/{bits.replace('0', '/').replace('1', './')}{file.fileno()}"
+        library = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+    tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(library)  # never unloaded, as in load_module
+    return library
 
 
 def allocate(size: int) -> NDArray[Any]:

@@ -15,30 +15,50 @@ _ERF_P, _ERF_A = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.45315202
 
 
 def exp(code: Code, x: Expr) -> Expr:
-    """2^n e^r. What would be denormal is 0, since arithmetic on denormals is very slow."""
+    """Right over the whole range, denormal results included."""
+    lanes = lanes_of(x)
+    fraction, n = _split_exp(code, clip(code, x, splat(-104.0, lanes), splat(89.0, lanes)))
+    half = code.let(n >> 1)  # 2^n itself may not be a float
+    # Zeroing a factor spares masked values an underflow, which is slow.
+    rest = tirx.Select(x <= -104.0, splat(0.0, lanes), _two_to(n - half))
+    return fraction * _two_to(half) * rest
+
+
+def quick_exp(code: Code, x: Expr) -> Expr:
+    """For terms of a sum. It gives 0 below -80, since arithmetic on denormals is very slow."""
     lanes = lanes_of(x)
     x = code.let(clip(code, x, splat(-87.0, lanes), splat(89.0, lanes)))
+    fraction, n = _split_exp(code, x)
+    return tirx.Select(x < -80.0, splat(0.0, lanes), fraction * _two_to(n))
+
+
+def _split_exp(code: Code, x: Expr) -> tuple[Expr, Expr]:
+    """e^x as e^r 2^n. Only the low bits of n are right, and only those count."""
+    x = code.let(x)
     shifted = code.let(x * math.log2(math.e) + _ROUND_TO_INTEGER)
     n = code.let(shifted - _ROUND_TO_INTEGER)
     r = code.let(n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x))
     bits = tirx.reinterpret(str(x.ty).replace("float", "int"), shifted)
-    power = tirx.reinterpret(str(x.ty), (bits + 127) << 23)
-    return tirx.Select(x < -80.0, splat(0.0, lanes), _polynomial(r, _EXP_TAYLOR) * power)
+    return _polynomial(r, _EXP_TAYLOR), bits
+
+
+def _two_to(n: Expr) -> Expr:
+    return tirx.reinterpret(str(n.ty).replace("int", "float"), (n + 127) << 23)
 
 
 def erf(code: Code, x: Expr) -> Expr:
     t = code.let(1.0 / (tirx.abs(x) * _ERF_P + 1.0))
-    size = code.let(1.0 - _polynomial(t, _ERF_A) * t * exp(code, code.let(x * x * -1.0)))
+    size = code.let(1.0 - _polynomial(t, _ERF_A) * t * quick_exp(code, code.let(x * x * -1.0)))
     return tirx.Select(x < 0.0, size * -1.0, size)
 
 
 def sigmoid(code: Code, x: Expr) -> Expr:
-    return 1.0 / (exp(code, code.let(x * -1.0)) + 1.0)
+    return 1.0 / (quick_exp(code, code.let(x * -1.0)) + 1.0)
 
 
 def tanh(code: Code, x: Expr) -> Expr:
     near_zero = x * _polynomial(code.let(x * x), (1, -1 / 3, 2 / 15, -17 / 315))
-    elsewhere = 1.0 - 2.0 / (exp(code, code.let(x * 2.0)) + 1.0)
+    elsewhere = 1.0 - 2.0 / (quick_exp(code, code.let(x * 2.0)) + 1.0)
     return tirx.Select(tirx.abs(x) < 0.2, near_zero, elsewhere)
 
 
@@ -57,6 +77,17 @@ def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda code, *arguments: function(*arguments)
 
 
+def _keeping_nan(extreme: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
+    """TIR's max and min give their second argument if either is NaN."""
+
+    def apply(code: Code, a: Expr, b: Expr) -> Expr:
+        if not isinstance(b, tirx.Var):  # a constant, as in Clip
+            return extreme(b, a)
+        return tirx.Select(tirx.EQ(a, a), extreme(a, b), a)
+
+    return apply
+
+
 def _prelu(x: Expr, slope: Expr) -> Expr:
     return tirx.Select(x < 0.0, x * slope, x)
 
@@ -66,8 +97,8 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "subtract": _plain(operator.sub),
     "multiply": _plain(operator.mul),
     "divide": _plain(operator.truediv),
-    "maximum": _plain(tirx.max),
-    "minimum": _plain(tirx.min),
+    "maximum": _keeping_nan(tirx.max),
+    "minimum": _keeping_nan(tirx.min),
     "abs": _plain(tirx.abs),
     "sqrt": _plain(tirx.sqrt),
     "negative": lambda code, x: x * -1.0,

@@ -16,7 +16,7 @@ from infersweep_tvm.code import (
     unravel,
     vector_start,
 )
-from infersweep_tvm.kernels.activations import exp
+from infersweep_tvm.kernels.activations import exp, quick_exp
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule
 from infersweep_tvm.layout import Axes, extent_of
 from infersweep_tvm.library import Expr, tirx
@@ -30,7 +30,7 @@ _CHAINS = 4  # independent sums, to hide the latency of an addition
 class Rowwise(Kernel):
     """Reduces each row of contiguous values. A layer norm's scale and shift are its epilogue."""
 
-    kind: Literal["softmax", "normalise", "mean"]
+    kind: Literal["softmax", "attention weights", "normalise", "mean"]
     rows: Axes
     width: int
     offset: int
@@ -50,13 +50,13 @@ class Rowwise(Kernel):
             def read(column: Expr, lanes: int, start: Expr = start) -> Expr:
                 return inputs[0].load(start + column, lanes)
 
-            if self.kind == "softmax":
+            if self.kind in ("softmax", "attention weights"):
                 powers = code.scratch(width)
-                scale = exponentiate(code, width, read, powers, 0)
+                scale = exponentiate(code, width, read, powers, 0, self.kind == "softmax")
                 for column, lanes in spans(code, width):
                     out.store(row, column, powers.load(column, lanes) * scale)
                 continue
-            mean = code.let(fold(code, width, read, operator.add, 0.0) * (1 / width))
+            mean = code.let(fold(code, width, read, operator.add, 0.0) / float(width))
             if self.kind == "mean":
                 out.store(row, 0, mean)
                 continue
@@ -98,7 +98,7 @@ class ColumnMean(Kernel):
             for _, at in code.nest((*outer, (extent // chains, stride * chains))):
                 for chain, total in enumerate(sums):
                     total.set(total.value + inputs[0].load(start + at + chain * stride, lanes))
-            out.store(row, column, sum((t.value for t in sums[1:]), sums[0].value) * (1 / count))
+            out.store(row, column, sum((t.value for t in sums[1:]), sums[0].value) / float(count))
 
 
 def spans(code: Code, width: int, start: int = 0) -> Iterator[tuple[Expr, int]]:
@@ -132,12 +132,18 @@ def fold(
     return code.let(combine(across_lanes(code, chains[0].value, combine), rest.value))
 
 
-def exponentiate(code: Code, width: int, read: Read, out: Buffer, at: Expr) -> Expr:
-    """Stores a softmax's numerators, and gives the factor that makes them sum to 1."""
+def exponentiate(
+    code: Code, width: int, read: Read, out: Buffer, at: Expr, keeps_tiny: bool = False
+) -> Expr:
+    """Stores a softmax's numerators, and gives the factor that makes them sum to 1.
+
+    A logarithm needs the tiny ones. In a product they add nothing, and are slow.
+    """
+    function = exp if keeps_tiny else quick_exp
     largest = fold(code, width, read, tirx.max, -math.inf)
 
     def power(column: Expr, lanes: int) -> Expr:
-        value = code.let(exp(code, code.let(read(column, lanes) - largest)))
+        value = code.let(function(code, code.let(read(column, lanes) - largest)))
         out.store(at + column, value)
         return value
 

@@ -140,5 +140,5 @@ class Sliding(Kernel):
             counts = [rows_inside.value * float(reads.count(output)) for output in range(length)]
             return [total.value / count for total, count in zip(totals, counts, strict=True)]
         if self.kind == "mean with padding":
-            return [total.value * (1 / (rows * columns)) for total in totals]
+            return [total.value / float(rows * columns) for total in totals]
         return [total.value for total in totals]

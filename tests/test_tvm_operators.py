@@ -1,0 +1,189 @@
+"""TVM at the edges of its operators: last bits, extreme values, bad indices, and what it lacks."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from infersweep.errors import UnsupportedError
+from infersweep.machine import this_cpu
+from infersweep.serving.tensors import RefusedError
+from infersweep_onnx.rewrites import make_static
+from infersweep_tvm.build import compile_model
+from infersweep_tvm.library import relax
+from infersweep_tvm.session import TvmSession
+from infersweep_tvm.tuning.records import Machine
+from test_tvm_kernels import lowered, model_of
+from tiny_models import graph
+
+NAN, INF = np.nan, np.inf
+
+
+def built(model, folder, feed, threads=1):
+    (folder / "static").mkdir(parents=True)
+    onnx.save(model, folder / "model.onnx")
+    make_static(folder / "static", model=folder, shapes={n: a.shape for n, a in feed.items()})
+    machine = Machine(cpu="any", mcpu=None, threads=threads)
+    compile_model(folder, machine=machine, cpu=this_cpu(), gear0=folder / "static")
+    return TvmSession(folder, threads)
+
+
+def agrees(model, folder, rtol=0, atol=0, **feed):
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    actual = built(model, folder, feed).run(feed)
+    for (name, ours), theirs in zip(actual.items(), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol, atol, err_msg=name, strict=True)
+
+
+def test_what_a_step_function_reads_is_rounded_as_onnx_says(tmp_path):
+    model = model_of(
+        "float[400] x, float[400, 41] rows",
+        "q = Div(x, k) a = Floor(q)",
+        "r = Reshape(q, square) s = Add(r, half) i = Cast<to=6>(q) b = Cast<to=1>(i) c = Round(s)",
+        "m = ReduceMean(rows, one) d = Floor(m)",
+        "t = Transpose(rows) n = ReduceMean(t, zero) e = Floor(n)",
+        "p = Mul(x, tenth) o = Sub(p, x) u = Add(o, x) v = Sub(u, p) f = Sign(v)",
+        "w = Cast<to=11>(x) z = Div(w, k64) l = Floor(z) g = Cast<to=1>(l)",
+        outputs="a b c d e f g",
+        k=np.float32(41),
+        k64=np.float64(49),
+        half=np.float32(0.5),
+        tenth=np.float32(0.1),
+        square=[20, 20],
+        one=[1],
+        zero=[0],
+    )
+    counts = np.arange(400, dtype=np.float32)
+    agrees(model, tmp_path, x=counts * 41, rows=counts[:, None].repeat(41, 1))
+
+
+def test_other_divisions_stay_multiplications(tmp_path):
+    lines = "q = Div(x, k)", "e = Erf(q)", "y = Floor(e)"
+    program = lowered(model_of("float[8] x", *lines, k=np.float32(41)), tmp_path)
+    assert [name for name, _ in program.launches[0].workload.epilogue.terms] == ["multiply", "erf"]
+
+
+def test_exp_and_softmax_keep_their_whole_range(tmp_path):
+    model = model_of(
+        "float[9] x, float[5] z", "a = Exp(x) s = Softmax(z) b = Log(s)", outputs="a b"
+    )
+    x = np.float32([88.5, 88.72, 89, 1, -85, -95, -200, -INF, NAN])
+    agrees(model, tmp_path, rtol=1e-5, atol=3e-45, x=x, z=np.float32([0, -1, -85, -92, -INF]))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_nan_comes_through(tmp_path, kind, dtype):
+    calls = ["Clip(x, low, high)", "Relu(x)", "Max(x, z)", "Min(x, z)", "Max(low, x)", "Sign(x)"]
+    outputs = ", ".join(f"{kind}[] y{n}" for n in range(len(calls)))
+    lines = " ".join(f"y{n} = {call}" for n, call in enumerate(calls))
+    text = f"({kind}[18] x, {kind}[18] z) => ({outputs}) {{ {lines} }}"
+    x = np.array([NAN, 7, -1] * 6, dtype)
+    agrees(graph(text, low=dtype(0), high=dtype(6)), tmp_path, x=x, z=np.roll(x, 1))
+
+
+def test_pooling_treats_nan_as_onnx_runtime_does(tmp_path):
+    window = "<kernel_shape=[2, 2]>(x)"
+    lines = f"a = MaxPool{window} b = AveragePool{window}"
+    x = np.where(np.eye(5, 4), NAN, [1, 2, 3, 4]).astype(np.float32)
+    x[4] = NAN
+    agrees(model_of("float[1, 5, 2, 2] x", lines, outputs="a b"), tmp_path, x=x.reshape(1, 5, 2, 2))
+
+
+def test_is_inf_for_one_sign(tmp_path):
+    text = """(float[4] x) => (bool[] a, bool[] b, bool[] c) {
+        a = IsInf<detect_negative=0>(x) b = IsInf<detect_positive=0>(x) c = IsInf(x) }"""
+    agrees(graph(text), tmp_path, x=np.float32([INF, -INF, NAN, 1]))
+
+
+def test_layer_normalization_over_several_axes(tmp_path):
+    model = model_of(
+        "float[2, 3, 5] x",
+        "a, mean, inverse = LayerNormalization<axis=1>(x, g, g)",
+        "b = LayerNormalization<axis=-2>(x, row)",
+        outputs="a mean inverse b",
+        g=(3, 5),
+        row=(5,),
+    )
+    x = np.random.default_rng(0).standard_normal((2, 3, 5), np.float32)
+    agrees(model, tmp_path, atol=1e-5, x=x)
+
+
+def test_an_axis_of_size_zero(tmp_path):
+    lines = "p = MatMul(past, w) y = Concat<axis=1>(p, x)"
+    model = model_of("float[1, 4, 8] x, float[1, N, 8] past", lines, outputs="y p", w=(8, 8))
+    agrees(model, tmp_path, x=np.ones((1, 4, 8), np.float32), past=np.ones((1, 0, 8), np.float32))
+
+
+def test_old_opsets_are_upgraded(tmp_path):
+    model = model_of(
+        "float[1, 2, 3, 4] x",
+        "a = Slice<starts=[0], ends=[2], axes=[3]>(x)",
+        "b = Softmax<axis=1>(x)",
+        'c = Upsample<mode="nearest">(x, scales) d = Upsample<mode="linear">(x, scales)',
+        outputs="a b c d",
+        opset=9,
+        scales=np.float32([1, 1, 3, 2]),
+    )
+    agrees(model, tmp_path, atol=1e-5, x=np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ("n = NonMaxSuppression(x, s) y = Cast<to=1>(n)", "NonMaxSuppression gives depend on"),
+        ("q, k, z = DynamicQuantizeLinear(x) y = Cast<to=1>(q)", "quantized .* DynamicQuantize"),
+        ("i = Cast<to=7>(s) d = ReduceMax<keepdims=0>(i) y = OneHot(i, d, two)", "its OneHot"),
+        *(
+            (
+                f"""m = ReduceMax<keepdims=0>(x) c = Cast<to=9>(m) y = If(c) <
+                then_branch = a () => (float[] a) {{ a = Neg(x) }},
+                else_branch = b () => (float[] b) {{ b = MatMul(x, {weights}) }}>""",
+                "branches of its If depend on the data",
+            )
+            for weights in ("fitting", "other")
+        ),
+    ],
+)
+def test_what_it_cannot_run_is_unsupported_by_name(tmp_path, lines, reason):
+    weights = {"fitting": (4, 4), "other": (5, 4), "two": (2,)}
+    model = model_of("float[A, B, C] x, float[1, 1, 2] s", lines, **weights)
+    with pytest.raises(UnsupportedError, match=reason):
+        built(model, tmp_path, {"x": np.ones((1, 2, 4)), "s": np.ones((1, 1, 2))})
+
+
+def test_a_failure_in_a_later_pass_names_the_operator_too(tmp_path, monkeypatch, capsys):
+    # Without its legalizer, TVM fails in code generation on the operators that we leave to it.
+    monkeypatch.setattr(relax.transform, "LegalizeOps", relax.transform.Normalize)
+    model = model_of("float[4] x", "a = Relu(x) b = Sin(a) y = Add(a, b)")
+    with pytest.raises(UnsupportedError, match="cannot compile its Sin"):
+        built(model, tmp_path, {"x": np.ones(4)})
+    assert "Traceback" in capsys.readouterr().err
+
+
+INDEXED = {
+    "Gather": "y = Gather(table, i)",
+    "GatherElements": "y = GatherElements(narrow, i)",
+    "GatherND": "y = GatherND(table, i)",
+    "ScatterElements": "f = Cast<to=1>(x) y = ScatterElements(table, i, f)",
+    "ScatterND": "y = ScatterND(table, i, one)",
+}
+
+
+def indexing(lines):
+    weights = {"table": (5, 5), "narrow": (5, 2), "one": (1,), "k": np.int64(2)}
+    return model_of("int64[1, 2] x", "i = Add(x, k)", lines, **weights)
+
+
+def refuses_only_bad_indices(session, model):
+    reference = onnxruntime.InferenceSession(model.SerializeToString())
+    for bad in (3, -8, 2**30):
+        with pytest.raises(RefusedError, match="index outside its table"):
+            session.run({"x": np.array([[0, bad]])})
+        feed = {"x": np.array([[2, -7]])}
+        np.testing.assert_array_equal([*session.run(feed).values()], reference.run(None, feed))
+
+
+@pytest.mark.parametrize("operator", INDEXED)
+def test_a_computed_index_outside_its_table_is_refused(tmp_path, operator):
+    model = indexing(INDEXED[operator])
+    refuses_only_bad_indices(built(model, tmp_path, {"x": np.ones((1, 2))}), model)
