@@ -24,7 +24,7 @@ class OpenVino(Backend):
     def plan(self, request: Request) -> Step:
         manifest, quantization = request.manifest, request.manifest.quantization
         arguments = {"model": onnx_model(request), "halve": manifest.precision == "fp16"}
-        model = self.step("infersweep_openvino.build:convert", arguments)
+        model = self.step("infersweep_openvino.build:convert", arguments, code=("infersweep_onnx",))
         if request.calibration:
             if (
                 quantization.beyond("per_channel", "reduce_range", "method")

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx
+
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
 from infersweep.lossy import halved_only
@@ -11,10 +13,12 @@ from infersweep.machine import HALF_PRECISION, Cpu
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL as ONNX_MODEL
+from infersweep_onnx.narrowing import require_32_bits
 from infersweep_openvino.session import DESCRIPTION, MODEL, openvino
 
 
 def convert(out: Path, *, model: Path, halve: bool) -> None:
+    require_32_bits(onnx.load(model / ONNX_MODEL).graph, "OpenVINO")
     try:
         converted = openvino.Core().read_model(model / ONNX_MODEL)
     except RuntimeError as error:
