@@ -7,6 +7,7 @@ import pytest
 
 from infersweep import InputError
 from infersweep.compose import compose
+from infersweep.errors import UnsupportedError
 from infersweep.manifest import PLACES
 from infersweep.plan import plan
 from tiny_models import graph
@@ -60,16 +61,10 @@ def manifests(jobs):
             "precision_mode=enforce_fp32",
         ),
         (
-            "float[N,3,8,8] data, float[N,8] b",
+            "float[N,3,8,8] data, float[N,1,8,8] b",
             ["dynamic_dims=[1,2]"],
-            "input_shape=data:[-1,3,8,8];b:[-1,8]\ndynamic_dims=[1],[2];[1],[2]\n"
+            "input_shape=data:[-1,3,8,8];b:[-1,1,8,8]\ndynamic_dims=[1],[2];[1],[2]\n"
             "precision_mode=enforce_fp32",
-        ),
-        (
-            "int64[N,L] data, int64[N,L] mask",
-            ["dynamic_dims=[[1,64],[1,128]]"],
-            "input_format=ND\ninput_shape=data:[1,-1];mask:[1,-1]\n"
-            "dynamic_dims=[64],[128];[64],[128]\nprecision_mode=enforce_fp32",
         ),
     ],
 )
@@ -81,13 +76,32 @@ def test_the_file_has_the_documented_syntax_and_reads_back(jobs, inputs, overrid
     assert manifests(both) == manifests(own)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "shape", "gears", "reason"),
+    [
+        ("int64[N,L] data", "1x-1", "[64,128]", "every input has 4 axes, and data is 1x-1"),
+        ("float[N,3,8,8] data, float[N,8] b", "data:1x3x8x8", "[1,2]", "4 axes, and b is -1x8"),
+        ("float[N,3,8,8] data, float[1,1,8,8] b", "data:1x3x8x8", "[1,2]", "every input varies"),
+        ("float[N,3,H,W] data", "-1x3x-1x-1", "[[1,8,8],[2,9,9]]", "either the batch"),
+        ("float[N,3,H,W] data", "1x3x-1x8", "[8,9]", "height and width"),
+        ("float[N,3,8,8] data, float[M,3,8,8] b", "-1x3x8x8", "[[1,2],[2,4]]", "the same sizes"),
+    ],
+)
+def test_gears_that_the_converter_rejects_are_unsupported(jobs, inputs, shape, gears, reason):
+    given = "device=ascend", f"input_shape='{shape}'", f"dynamic_dims={gears}"
+    (job, *_) = jobs(*given, inputs=inputs)
+    assert not job.backend.settings_files(job.request)
+    with pytest.raises(UnsupportedError, match=reason):
+        job.backend.plan(job.request)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_any_gears_read_back_and_a_jobs_manifest_gives_them_again(jobs, seed):
-    chance, inputs = random.Random(seed), "float[N,3,H,W] data, float[A,B] b"
-    marked = [chance.choice([-1, 5]) for _ in range(4)]
-    shape = "input_shape='data:{}x3x-1x{};b:{}x{}'".format(*marked)
-    gears = [[chance.randint(1, 9) for _ in range(1 + marked.count(-1))] for _ in range(3)]
-    first = jobs("device=ascend", shape, f"dynamic_dims={gears}", inputs=inputs)[0]
+    chance, inputs = random.Random(seed), "float[N,C,H,W] data, float[N,C,H,W] b"
+    shape = chance.choice(["-1x3x5x5", "2x3x-1x-1", "2x-1x-1x3"])
+    gears = [*zip(*(chance.sample(range(1, 10), 3) for _ in range(shape.count("-1"))), strict=True)]
+    given = f"input_shape={shape}", f"dynamic_dims={list(map(list, gears))}"
+    first = jobs("device=ascend", *given, inputs=inputs)[0]
     (again, *_) = jobs("device=ascend", inputs=inputs, config=written(first))
     assert again.request.gears == first.request.gears
     (again, *_) = plan([first.manifest])
@@ -143,9 +157,12 @@ def test_a_conflict_or_a_bad_file_is_refused(jobs, config, override, message):
         jobs(*filter(None, [override]), config=config)
 
 
-def test_without_ascend_each_gear_keeps_the_file_and_has_no_latency(sweep, models, tmp_path):
-    dense = f"model.source={models}/dense.onnx", "backend=mindspore_lite"
-    results = sweep(*dense, "device=ascend", "dynamic_dims=[1,2]")
+def test_without_ascend_each_gear_keeps_the_file_and_has_no_latency(sweep, tmp_path):
+    onnx.save(
+        graph("(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Relu(x) }"), tmp_path / "n.onnx"
+    )
+    model = f"model.source={tmp_path}/n.onnx", "backend=mindspore_lite"
+    results = sweep(*model, "device=ascend", "dynamic_dims=[1,2]")
     assert [result.status for result in results.values()] == ["unsupported"] * 2
     for result in results.values():
         assert "latency_p50_ms" not in result.metrics

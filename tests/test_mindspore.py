@@ -60,9 +60,17 @@ def test_the_converters_own_error_is_the_reason(sweep, tmp_path):
     assert "not support onnx data type Det" in result.reason
 
 
-def test_the_real_conversion_for_ascend_says_what_is_missing(sweep, tmp_path):
-    text = "(float[1,4] x) => (float[1,4] y) { y = Relu(x) }"
-    result = sweep_graph(sweep, tmp_path, text, "device=ascend", "backend.aoe=true")
+def test_float64_is_unsupported(sweep, tmp_path):
+    result = sweep_graph(sweep, tmp_path, "(double[3] x) => (double[3] y) { y = Add(x, x) }")
+    assert (result.status, "float64 as float32" in result.reason) == ("unsupported", True)
+
+
+@pytest.mark.parametrize("gears", ["null", "[1,2]", "[[8,8],[9,9]]"])
+def test_the_real_conversion_for_ascend_says_what_is_missing(sweep, tmp_path, gears):
+    """The reason is the converter's first error, so it had none about the gears."""
+    text = "(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"
+    given = "device=ascend", "backend.aoe=true", "input_shape=1x3x8x8", f"dynamic_dims={gears}"
+    result = sweep_graph(sweep, tmp_path, text, *given)
     assert (result.status, "CANN" in result.reason) == ("unsupported", True)
 
 

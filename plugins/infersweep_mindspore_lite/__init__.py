@@ -27,10 +27,14 @@ class MindSporeLite(Backend):
     def settings_files(self, request: Request) -> Mapping[str, str]:
         manifest = request.manifest
         is_written = manifest.device == "ascend" and manifest.precision in self.offers("precision")
-        return {ascend.FILE: ascend.write_config(manifest, request.gears)} if is_written else {}
+        if not is_written or ascend.gear_refusal(request.gears):
+            return {}
+        return {ascend.FILE: ascend.write_config(manifest, request.gears)}
 
     def plan(self, request: Request) -> Step:
         manifest = request.manifest
+        if manifest.device == "ascend" and (reason := ascend.gear_refusal(request.gears)):
+            raise UnsupportedError(reason)
         config = self.settings_files(request).get(ascend.FILE)
         idle = ["precision=fp16"] * (manifest.precision == "fp16")
         idle += [f"backend.{option}" for option in manifest.backend.options]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from infersweep.backend import Options
 from infersweep.manifest import Manifest, UserPath
-from infersweep.serving.tensors import Shape, Shapes
+from infersweep.serving.tensors import Shape, Shapes, format_shape
 from infersweep.shapes import OPEN
 
 FILE, SECTION = "config.ini", "ascend_context"
@@ -16,6 +16,8 @@ _IMAGES: dict[tuple[bool, ...], str] = {
     (False, False, True, True): "NCHW",
     (False, True, True, False): "NHWC",
 }
+_GEARS_ONLY = "MindSpore Lite converts gears for Ascend only if"
+_ONE_SHAPE = "Leave out dynamic_dims, and sweep input_shape for a file of each shape."
 Sections = dict[str, dict[str, str]]
 
 
@@ -28,6 +30,25 @@ class AscendOptions(Options):
     """more lines for config.ini, by section"""
 
 
+def gear_refusal(gears: Sequence[Shapes]) -> str:
+    """Why the converter of MindSpore Lite 2.0 would reject these gears, if it would."""
+    if len(gears) == 1:
+        return ""
+    inputs = _marked(gears)
+    sizes = {tuple(open_sizes(own, gear[name]) for gear in gears) for name, own in inputs.items()}
+    for name, shape in inputs.items():
+        if OPEN not in shape:
+            need = "every input varies"
+        elif len(shape) != 4:
+            need = "every input has 4 axes"
+        elif shape.count(OPEN) != (1 if shape[0] == OPEN else 2):
+            need = "either the batch varies, or an image's height and width"
+        else:
+            continue
+        return f"{_GEARS_ONLY} {need}, and {name} is {format_shape(shape)}. {_ONE_SHAPE}"
+    return f"{_GEARS_ONLY} all inputs take the same sizes. {_ONE_SHAPE}" if len(sizes) > 1 else ""
+
+
 def write_config(manifest: Manifest, gears: Sequence[Shapes]) -> str:
     options = AscendOptions(**manifest.backend.options)
     inputs = _marked(gears)
@@ -37,7 +58,6 @@ def write_config(manifest: Manifest, gears: Sequence[Shapes]) -> str:
         lines["dynamic_dims"] = ";".join(
             ",".join(_listed(open_sizes(shape, gear[name])) for gear in gears)
             for name, shape in inputs.items()
-            if OPEN in shape
         )
     lines["precision_mode"] = MODES[manifest.precision]
     lines |= {"aoe_mode": f'"{AOE}"'} if options.aoe else {}

@@ -13,11 +13,13 @@ from infersweep.onnx_file import graph_inputs
 from infersweep.serving.tensors import Shapes
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import replace_nodes, save
+from infersweep_onnx.narrowing import require_32_bits
 
 
 def make_convertible(out: Path, *, model: Path) -> None:
     proto = onnx.load(model / MODEL)
     graph = proto.graph
+    require_32_bits(graph, "MindSpore Lite")
     replace_nodes(graph, [new for node in graph.node for new in _restated(node, graph)])
     save(proto, out)
     about = {
