@@ -8,8 +8,6 @@ from infersweep.steps import Step
 from infersweep_onnx import LIBRARIES, onnx_model
 from infersweep_onnxruntime.recipes import PRESETS, preparation, recipe_for
 
-_PORTABLE = ("none", "exact", "O1")
-
 
 class OnnxRuntime(Backend):
     session = "infersweep_onnxruntime.session:OnnxRuntimeSession"
@@ -30,17 +28,18 @@ class OnnxRuntime(Backend):
     def plan(self, request: Request) -> Step:
         manifest, model = request.manifest, onnx_model(request)
         quantization, on_cpu = manifest.quantization, manifest.device == "cpu"
-        if not on_cpu and (quantization.name != "none" or manifest.optimization not in _PORTABLE):
+        if not on_cpu and (quantization.name != "none" or manifest.optimization == "all"):
             raise UnsupportedError(
-                "int8, and optimization past O1, make operators that would fall back to the CPU."
+                "int8, and optimization=all, make operators that would fall back to the CPU."
             )
+        cpu = request.cpu if on_cpu else None
         if manifest.optimization not in ("none", "exact"):
-            level = {"level": manifest.optimization, "source": request.source, "cpu": request.cpu}
+            level = {"level": manifest.optimization, "source": request.source, "cpu": cpu}
             model = self._rewrite("optimize:optimize", model=model, **level)
         if manifest.precision == "fp16":
             if quantization.name != "none":
                 raise UnsupportedError("onnxruntime has no int8 together with precision=fp16.")
-            return self._rewrite("halve:halve", model=model, cpu=request.cpu if on_cpu else None)
+            return self._rewrite("halve:halve", model=model, cpu=cpu)
         if quantization.name == "auto":
             return self._search(model, request)
         return model if quantization.name == "none" else self._quantize(model, request)

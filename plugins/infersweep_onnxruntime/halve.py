@@ -11,6 +11,7 @@ from infersweep.machine import Cpu
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import rewritten, save
+from infersweep_onnx.graphs import all_nodes, all_weights
 
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention")
 
@@ -28,12 +29,13 @@ def halve(out: Path, *, model: Path, cpu: Cpu | None) -> Facts:
     # Where the CPU has no fp16 kernel, the runtime casts the weights back as it loads them.
     as_run = rewritten(out / MODEL, "ORT_ENABLE_BASIC")
     halves = _halves(as_run)
-    heavy = (node for node in as_run.graph.node if node.op_type in _HEAVY)
+    heavy = (node for node in all_nodes(as_run.graph) if node.op_type in _HEAVY)
     is_native = cpu.computes_in("fp16") and any(halves & set(node.input) for node in heavy)
     return Facts(notes=() if is_native else (halved_only("ONNX Runtime", "fp16"),))
 
 
 def _halves(model: onnx.ModelProto) -> set[str]:
-    constants = {n.output[0]: n.attribute[0].t for n in model.graph.node if n.op_type == "Constant"}
-    weights = constants | {tensor.name: tensor for tensor in model.graph.initializer}
+    nodes = all_nodes(model.graph)
+    constants = {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant"}
+    weights = constants | all_weights(model.graph)
     return {name for name, t in weights.items() if t.data_type == onnx.TensorProto.FLOAT16}

@@ -9,7 +9,8 @@ from infersweep.machine import Cpu
 from infersweep.source import Source
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
-from infersweep_onnx.files import rewritten, save
+from infersweep_onnx.files import save
+from infersweep_onnx.rewrites import portable
 
 _RUNTIME_LEVELS = {
     "O1": "ORT_ENABLE_BASIC",
@@ -27,10 +28,14 @@ _EARLY_FUSIONS = (
 )
 
 
-def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu) -> Facts:
-    """`cpu` is in the key because level 99 lays weights out for this CPU's vectors."""
+def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu | None) -> Facts:
+    """`cpu` is in the key because level 99 lays weights out for this CPU's vectors.
+
+    It is None if a GPU is to run the model. The runtime's extended rewrites would make operators
+    that only the CPU has, so those wait until the GPU's session loads the file.
+    """
     without = ["ConstantSharing", *(_EARLY_FUSIONS if level != "O1" else ())]
-    graph = rewritten(model / MODEL, _RUNTIME_LEVELS[level], without)
+    graph = portable(model / MODEL, _RUNTIME_LEVELS[level if cpu else "O1"], without)
     if level != "O1" and any(node.op_type == "Softmax" for node in graph.graph.node):
         family = "vit" if source.task == "image-classification" else "bert"
         options = FusionOptions(family)
@@ -42,7 +47,7 @@ def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu) ->
         sizes = (heads, width) if isinstance(heads, int) else (0, 0)
         graph = optimize_by_fusion(graph, family, *sizes, options).model
     save(graph, out)
-    if not any(node.domain == "com.microsoft.nchwc" for node in graph.graph.node):
+    if not cpu or not any(node.domain == "com.microsoft.nchwc" for node in graph.graph.node):
         return Facts()
     is_wide = "avx512f" in cpu.instruction_sets
     return Facts(cpu_needs=(cpu.architecture, "avx512f" if is_wide else "no avx512f"))

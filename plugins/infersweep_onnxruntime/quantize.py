@@ -14,11 +14,13 @@ from onnxruntime.quantization.calibrate import load_tensors_data
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError, suggest
 from infersweep.lossy import int8_facts
-from infersweep.onnx_file import read_onnx
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save
+from infersweep_onnx.graphs import all_nodes, all_weights, control_flow, subgraphs
+from infersweep_onnx.rewrites import folded
 from infersweep_onnxruntime.calibrate import OPERATORS, PRODUCTS, RANGES
+from infersweep_onnxruntime.heads import unlike_heads
 from infersweep_onnxruntime.outliers import tame_outliers
 from infersweep_onnxruntime.recipes import Recipe
 from infersweep_onnxruntime.tables import quantize_tables
@@ -54,29 +56,34 @@ def _quantizing(
     model: Path, out: Path, recipe: Recipe, operators: Collection[str]
 ) -> Iterator[dict[str, Any]]:
     """Gives the arguments that both quantizers take, and checks what they leave."""
-    layers = read_onnx(model / MODEL).layers
+    graph = onnx.load(model / MODEL, load_external_data=recipe.refined)
+    layers, before = [node.name for node in all_nodes(graph.graph)], _int8_operators(graph.graph)
+    branching, computes_weights = control_flow(graph.graph), _computes_weights(graph.graph)
     for name in set(recipe.keep_float) - set(layers):
         raise UnsupportedError(f"The graph has no layer {name}. {suggest(name, layers)}")
-    tables, left = 0, list(operators)
+    tables, left, spared = 0, list(operators), list(recipe.keep_float)
+    is_static = (model / RANGES).exists()
     with TemporaryDirectory(dir=out) as scratch:  # the quantizer writes beside its input
         if recipe.refined:
-            graph, left = onnx.load(model / MODEL), [name for name in left if name != "Gather"]
+            left = [name for name in left if name != "Gather"]
+            if computes_weights and not is_static:
+                graph = folded(model / MODEL)
             if "Gather" in recipe.operators:
                 tables = quantize_tables(graph.graph, recipe.keep_float)
-            if not (model / RANGES).exists():  # else calibration did, before it took the ranges
+            if is_static:
+                spared += unlike_heads(graph.graph, _spans(model))
+            else:  # calibration does this itself, before it takes the ranges
                 tame_outliers(graph.graph, recipe.keep_float)
             save(graph, Path(scratch))
-            del graph
         else:
             link_files(model, Path(scratch))
+        del graph
         yield {
             "model_input": Path(scratch, MODEL),
             "model_output": out / MODEL,
             "op_types_to_quantize": left or ["nothing"],  # to it, an empty list means all
             # The dynamic quantizer makes a MatMul of each Gemm, and renames it.
-            "nodes_to_exclude": [
-                name + end for name in recipe.keep_float for end in ("", "_MatMul")
-            ],
+            "nodes_to_exclude": [name + end for name in spared for end in ("", "_MatMul")],
             "per_channel": recipe.per_channel,
             "reduce_range": recipe.reduce_range,
             "weight_type": QuantType.QInt8 if recipe.signed_weights else QuantType.QUInt8,
@@ -88,10 +95,36 @@ def _quantizing(
                 "DefaultTensorType": onnx.TensorProto.FLOAT,
             },
         }
-    if not tables and _int8_operators(out) <= _int8_operators(model):
+    if tables or _int8_operators(onnx.load(out / MODEL, load_external_data=False).graph) > before:
+        return
+    if is_static and branching:
         raise UnsupportedError(
-            f"Nothing to quantize: the graph has no fp32 weights in {', '.join(operators)}."
+            f"Static int8 cannot calibrate inside the graph's {branching}, and finds no fp32 "
+            "weights outside. Use quantization=dynamic_int8."
         )
+    if computes_weights and not recipe.refined:
+        raise UnsupportedError(
+            "This preset takes only stored weights, and the graph computes its own from "
+            "constants. Add optimization=exact, or use quantization=dynamic_int8."
+        )
+    raise UnsupportedError(
+        f"Nothing to quantize: the graph has no fp32 weights in {', '.join(operators)}."
+    )
+
+
+def _computes_weights(graph: onnx.GraphProto) -> bool:
+    """Whether a product's weights come out of nodes, where the quantizer does not look."""
+    nodes, stored, computed = list(all_nodes(graph)), {"", *all_weights(graph)}, set[str]()
+    for node in nodes:
+        if not subgraphs(node) and all(name in stored or name in computed for name in node.input):
+            computed.update(node.output)
+    return any(node.op_type in (*PRODUCTS, "LSTM") and node.input[1] in computed for node in nodes)
+
+
+def _spans(model: Path) -> dict[str, float]:
+    """Of each calibrated tensor, from its least value to its greatest. Int8 always covers 0."""
+    ranges = {name: data.range_value for name, data in load_tensors_data(model / RANGES).items()}
+    return {name: max(high.item(), 0) - min(low.item(), 0) for name, (low, high) in ranges.items()}
 
 
 def _check_operators(names: Iterable[str], known: Collection[str]) -> None:
@@ -99,8 +132,6 @@ def _check_operators(names: Iterable[str], known: Collection[str]) -> None:
         raise UnsupportedError(f"{name} has no int8 form. {suggest(name, known)}")
 
 
-def _int8_operators(folder: Path) -> int:
-    counts = read_onnx(folder / MODEL).operators.items()
-    return sum(
-        n for name, n in counts if any(part.lower() in name.lower() for part in _INT8_OPERATORS)
-    )
+def _int8_operators(graph: onnx.GraphProto) -> int:
+    kinds = (node.op_type.lower() for node in all_nodes(graph))
+    return sum(any(part.lower() in kind for part in _INT8_OPERATORS) for kind in kinds)
