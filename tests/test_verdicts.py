@@ -137,17 +137,23 @@ def test_the_reference_is_plain_and_keys_cover_the_task(sweep, models, tmp_path)
     assert len({one.digest for one in (source, *others)}) == 3
 
 
-def test_auto_ranks_gemms(saved, tmp_path):
-    text = """(float[64, 512] x) => (float[64, 512] y) {
-        [first] a = Gemm(x, w0) b = Add(a, spike) [fragile] y = Gemm(b, w1) }"""
+def test_auto_ranks_every_kind_of_layer_that_it_quantizes(saved, tmp_path):
+    text = """(float[64, 512] x) => (float[64, 8] y) {
+        [first] a = Gemm(x, w0) b = Add(a, spike) [fragile] c = Gemm(b, w1)
+        [table] e = Gather(t, row) d = Add(c, e) s = Unsqueeze(d, row)
+        [cell] all, h = LSTM<hidden_size=8>(s, w, r) y = Squeeze(h, row) }"""
     random = np.random.default_rng(0)
     weights = {f"w{n}": random.standard_normal((512, 512), np.float32) / 23 for n in range(2)}
     weights["w1"][0] = 0
+    weights |= {"t": (3, 512), "row": [0], "w": (1, 32, 512), "r": (1, 32, 8)}
     saved(text, spike=np.eye(512, dtype="f")[0] * 500, **weights)
     (tmp_path / "m.onnx").rename(tmp_path / "model.onnx")
     feeds = [{"x": random.standard_normal((64, 512), np.float32)}]
     ranked = rank_layers(tmp_path, Recipe().operators, feeds, lambda calls: losses(calls)[0], 1)
-    assert list(ranked) == ["fragile", "first"]
+    assert (max(ranked, key=ranked.get), set(ranked)) == (
+        "fragile",
+        {"first", "fragile", "table", "cell"},
+    )
 
 
 def test_outputs_are_read_by_name(sweep, saved, models, tmp_path):

@@ -27,7 +27,17 @@ def adopt(out: Path, *, source: Source) -> None:
         model = onnx.load(Path(scratch, source.path.name), format="protobuf")
     _check_versions(model)
     unzip_maps(model.graph)
+    name_layers(model.graph)
     save(model, out)
+
+
+def name_layers(graph: onnx.GraphProto) -> None:
+    """So that a search can rank any layer, and quantization.keep_float can name it."""
+    taken = {node.name for node in graph.node}
+    for node in graph.node:
+        if not node.name:
+            output = next(filter(None, node.output))
+            node.name = f"{output}/{node.op_type}" if output in taken else output
 
 
 def save(model: onnx.ModelProto, folder: Path) -> None:

@@ -11,7 +11,7 @@ from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs, tensors
 from infersweep.serving.tensors import Shapes
 from infersweep_onnx import MODEL
-from infersweep_onnx.files import opset, replace_nodes, rewritten, save
+from infersweep_onnx.files import name_layers, opset, replace_nodes, rewritten, save
 from infersweep_onnx.graphs import control_flow
 from infersweep_onnx.unread import drop_unread_work
 
@@ -51,8 +51,7 @@ def folded(path: Path) -> onnx.ModelProto:
 def make_exact(out: Path, *, model: Path) -> None:
     proto = folded(model / MODEL)
     drop_unread_work(proto)
-    for node in proto.graph.node:  # so that quantization.keep_float can name any layer
-        node.name = node.name or node.output[0]
+    name_layers(proto.graph)
     save(proto, out)
 
 

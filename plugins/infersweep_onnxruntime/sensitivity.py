@@ -1,5 +1,6 @@
 """Measures how far the outputs move when one layer alone is int8."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,11 @@ from infersweep_onnx.files import replace_nodes, save
 from infersweep_onnxruntime.session import OnnxRuntimeSession
 
 _SWITCH = "infersweep.rounded_layer"
-_LAYERS = ("MatMul", "Gemm", "Conv", "Attention")
+_WEIGHTS = {
+    **dict.fromkeys(["MatMul", "Gemm", "Conv", "Attention"], (1,)),
+    **{"LSTM": (1, 2), "Gather": (0,)},
+}
+"""Which inputs hold the weights, for each kind of layer that has an int8 form."""
 
 
 def rank_layers(
@@ -28,7 +33,7 @@ def rank_layers(
     """The harm of each layer. Those that do most for the time that they save come first."""
     graph = onnx.load(model / MODEL)
     rounded = {*operators, "Gemm"} if "MatMul" in operators else set(operators)  # it makes MatMuls
-    sizes = _add_switches(graph.graph, rounded & set(_LAYERS))
+    sizes = _add_switches(graph.graph, rounded & _WEIGHTS.keys())
     with TemporaryDirectory() as scratch:
         save(graph, Path(scratch))
         del graph
@@ -51,25 +56,31 @@ def _add_switches(graph: onnx.GraphProto, operators: Collection[str]) -> dict[st
     weights, sizes, nodes = {t.name: t for t in graph.initializer}, dict[str, int](), []
     graph.input.append(helper.make_tensor_value_info(_SWITCH, onnx.TensorProto.INT64, []))
     for node in graph.node:
-        if not (node.op_type in operators and node.name and node.input[1] in weights):
+        places = _WEIGHTS[node.op_type] if node.op_type in operators else ()
+        tensors = {i: weights[node.input[i]] for i in places if node.input[i] in weights}
+        if not tensors or any(t.data_type != onnx.TensorProto.FLOAT for t in tensors.values()):
             nodes.append(node)
             continue
-        own, values = f"{_SWITCH}.{len(sizes)}", numpy_helper.to_array(weights[node.input[1]])
-        graph.initializer.append(numpy_helper.from_array(_rounded(values, node), f"{own}.weights"))
+        own, inputs, rounding = f"{_SWITCH}.{len(sizes)}", list(node.input), []
         graph.initializer.append(numpy_helper.from_array(np.array(len(sizes)), own))
-        sizes[node.name] = values.size
-        parts = [f"{own}.{part}" for part in ("int8", "scale", "zero")]
-        rounding = [
-            helper.make_node("DynamicQuantizeLinear", node.input[:1], parts),
-            helper.make_node("DequantizeLinear", parts, [f"{own}.input"]),
-        ]
-        inputs = [f"{own}.input", f"{own}.weights", *node.input[2:]]
+        sizes[node.name] = sum(math.prod(tensor.dims) for tensor in tensors.values())
+        for place, tensor in tensors.items():
+            inputs[place] = f"{own}.weights{place}"
+            rounded = _rounded(numpy_helper.to_array(tensor), node)
+            graph.initializer.append(numpy_helper.from_array(rounded, inputs[place]))
+        if 0 not in tensors:  # it is an activation
+            parts, inputs[0] = [f"{own}.{part}" for part in ("int8", "scale", "zero")], f"{own}.x"
+            rounding = [
+                helper.make_node("DynamicQuantizeLinear", node.input[:1], parts),
+                helper.make_node("DequantizeLinear", parts, inputs[:1]),
+            ]
         branches = {
             "then_branch": _branch(node, inputs, f"{own}.rounded", rounding),
             "else_branch": _branch(node, node.input, f"{own}.exact", []),
         }
         nodes.append(helper.make_node("Equal", [_SWITCH, own], [f"{own}.on"]))
-        nodes.append(helper.make_node("If", [f"{own}.on"], node.output[:1], **branches))  # type: ignore[arg-type]
+        outputs = list(filter(None, node.output))
+        nodes.append(helper.make_node("If", [f"{own}.on"], outputs, **branches))  # type: ignore[arg-type]
     replace_nodes(graph, nodes)
     return sizes
 
@@ -77,14 +88,16 @@ def _add_switches(graph: onnx.GraphProto, operators: Collection[str]) -> dict[st
 def _branch(
     node: onnx.NodeProto, inputs: Sequence[str], name: str, before: list[onnx.NodeProto]
 ) -> onnx.GraphProto:
-    twin = helper.make_node(node.op_type, inputs, [name], domain=node.domain)
+    results = [output and f"{name}.{output}" for output in node.output]
+    twin = helper.make_node(node.op_type, inputs, results, domain=node.domain)
     twin.attribute.extend(node.attribute)
-    output = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-    return helper.make_graph([*before, twin], name, [], [output])
+    outputs = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in results if n]
+    return helper.make_graph([*before, twin], name, [], outputs)
 
 
 def _rounded(weights: np.ndarray, node: onnx.NodeProto) -> np.ndarray:
-    by_rows = node.op_type == "Conv" or any(a.name == "transB" and a.i for a in node.attribute)
+    is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
+    by_rows = is_transposed or node.op_type in ("Conv", "Gather")
     others = tuple(range(weights.ndim))[1:] if by_rows else tuple(range(weights.ndim))[:-1]
     step = np.abs(weights).max(others, keepdims=True) / 127 + 1e-30
     return np.asarray((weights / step).round() * step, weights.dtype)

@@ -20,6 +20,7 @@ Calls = Iterable[tuple[Arrays, Arrays]]
 Array = NDArray[Any]
 
 _ROUNDING = 5e-5  # of an output's usual size: a sum that cancels keeps the error of its terms
+_SMALL_PARTS_LEEWAY = 10  # a small score is off by as large a share as its logit is off
 _NEGLIGIBLE = 1e-6
 _MASKED = 1e30  # models write such values for "minus infinity"
 _QUIETEST_PART = 0.01
@@ -166,7 +167,7 @@ class _Scale:
         sizes = _sizes(exact)
         scale = sizes.max(initial=0)
         for (largest,) in self.largest.by_axis.values():
-            scale = np.minimum(scale, largest)
+            scale = np.minimum(scale, _SMALL_PARTS_LEEWAY * largest)
         rounding = _ROUNDING * max(median(self.usual), _usual_size(sizes))
         return np.asarray(tolerance * np.maximum(scale, np.abs(exact)) + rounding + _NEGLIGIBLE)
 
