@@ -20,7 +20,12 @@ _DESCRIPTIONS = (
 )
 """By name, so that whatever else lies in a user's folder reaches no result and no export."""
 _INDEX, _CODE = "*.index.json", "*.py"
-_DOWNLOADED = (*_DESCRIPTIONS, _INDEX, _CODE, "modules.json", "*/config.json")
+_SENTENCE_TRANSFORMERS = (
+    *("modules.json", "*/config.json"),
+    *("config_sentence_transformers.json", "sentence_*_config.json"),
+)
+"""An export gets what they say, and not the files: Optimum would take it for that library's."""
+_DOWNLOADED = (*_DESCRIPTIONS, _INDEX, _CODE, *_SENTENCE_TRANSFORMERS)
 
 _TASK_BY_HEAD = {
     "ForSequenceClassification": "text-classification",

@@ -1,83 +1,110 @@
 """Extractive question answering, with long contexts in overlapping windows."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from infersweep.serving.classes import softmax
 from infersweep.serving.pipeline import Outputs, Prediction, Row
 from infersweep.serving.tensors import RefusedError
-from infersweep.serving.text import Text
+from infersweep.serving.text import Text, readable
 
 # In tokens, as in Transformers' question-answering example.
 MAX_QUESTION, MAX_ANSWER, WINDOW_OVERLAP = 64, 30, 128
+_CANDIDATES = 12  # of each window, as in Transformers' pipeline
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, where a tokenizer's "word" is a clause.
+_WITHOUT_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class _Window(NamedTuple):
     context: str
-    offsets: dict[int, tuple[int, int]]
-    """Where each token of the context lies in it."""
+    first: int
+    """The row's first token of the context."""
+    offsets: NDArray[Any]
+    """Where each token of the context starts and ends in it."""
+    words: NDArray[Any]
+    """The number of each such token's word."""
     may_abstain: bool
     question_cut: bool
+
+    def edge(self, token: int, side: int) -> int:
+        """Where the token's word starts (side 0) or ends (side 1)."""
+        own = self.offsets[self.words == self.words[token]]
+        word = own[0, 0], own[-1, 1]
+        is_clause = _WITHOUT_SPACES.search(self.context, *word)
+        return int((self.offsets[token] if is_clause else word)[side])
 
 
 class Answerer(Text):
     """An example is a question, its context, and whether the answer may be that there is none."""
+
+    needs_offsets = True
 
     def example(self, value: Any, context: str | None) -> Any:
         if not context:
             raise RefusedError(
                 "This model answers a question about a text. Give it as the context."
             )
-        return value, context, False
+        return readable(value), readable(context), False
 
     def encode(self, example: tuple[str, str, bool]) -> list[Row]:
         question, context, may_abstain = example
         room = self.limit - self.tokenizer.num_special_tokens_to_add(pair=True)
         if room < 4:
             raise RefusedError(f"{self.limit} tokens cannot hold a question and its context.")
-        text = question
-        while (used := len(self.tokenizer.tokenize(text))) > min(MAX_QUESTION, room // 2):
-            text = text[: len(text) * 9 // 10]
-        windows = self.tokenize(
-            text,
-            context,
-            truncation="only_second",
-            max_length=self.limit,
-            stride=min(WINDOW_OVERLAP, (room - used) // 2),
-            return_overflowing_tokens=True,
-            return_offsets_mapping=True,
-        )
+        text = self._shortened(question, min(MAX_QUESTION, room // 2))
+        # The tokenizer's own windows take several times the memory of these slices.
+        whole = self.tokenize(text, context, return_attention_mask=False)
+        (tokens,), arrays = whole.encodings, self.arrays(whole)
+        inside = np.flatnonzero(np.array(tokens.sequence_ids) == 1)
+        total, first = len(tokens), int(inside[0]) if len(inside) else 0
+        offsets = np.fromiter(map(tokens.token_to_chars, inside), "2i4", len(inside))
+        words = np.fromiter(map(tokens.token_to_word, inside), "i4", len(inside))
+        size = self.limit - (total - len(inside))
+        overlap = min(WINDOW_OVERLAP, size // 2)
         rows = []
-        for number, offsets in enumerate(windows["offset_mapping"]):
-            parts = enumerate(windows.sequence_ids(number))
-            inside = {token: offsets[token] for token, part in parts if part == 1}
-            arrays = self.arrays({name: values[number] for name, values in windows.items()})
-            rows.append(Row(arrays, _Window(context, inside, may_abstain, text != question)))
+        for start in range(0, max(1, len(inside) - overlap), size - overlap):
+            part = slice(start, start + size)
+            kept = np.r_[:first, inside[part], first + len(inside) : total]
+            own = {name: array[kept] for name, array in arrays.items()}
+            window = _Window(
+                context, first, offsets[part], words[part], may_abstain, text != question
+            )
+            rows.append(Row(own | {"position_ids": np.arange(len(kept))}, window))
         return rows
 
+    def _shortened(self, question: str, most: int) -> str:
+        while len(tokens := self.bare(question)) > most:
+            far = tokens.token_to_chars(min(4 * most, len(tokens) - 1))[1]
+            question = question[: len(question) * 9 // 10]
+            while len(question) > far:  # surely too long still, so not worth tokenizing
+                question = question[: len(question) * 9 // 10]
+        return question
+
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction:
-        """The best span of all windows, or none if every window prefers its first token."""
-        best, abstention, span = -np.inf, np.inf, {"start": 0, "end": 0, "score": 0.0}
+        """As Transformers' pipeline: spans grow to whole words, and those that read alike add up.
+
+        There is no answer if every window finds that likelier than the best one.
+        """
+        answers: dict[str, dict[str, Any]] = {}
+        none = {"start": 0, "end": 0, "score": 1.0}
         for row, (starts, ends, *_) in rows:
             window = row.context
-            abstention = min(abstention, starts[0] + ends[0])
-            if tokens := list(window.offsets):
-                sums = starts[tokens, None] + ends[None, tokens]
-                allowed = np.tril(np.triu(np.ones(sums.shape, bool)), MAX_ANSWER - 1)
-                first, last = divmod(int(np.where(allowed, sums, -np.inf).argmax()), len(tokens))
-                if sums[first, last] > best:
-                    best = sums[first, last]
-                    opens, closes = (softmax(logits[[*tokens, 0]]) for logits in (starts, ends))
-                    span = {
-                        "start": window.offsets[tokens[first]][0],
-                        "end": window.offsets[tokens[last]][1],
-                        "score": float(opens[first] * closes[last]),
-                    }
-        abstains = window.may_abstain and abstention > best
+            tokens = np.r_[0, window.first : window.first + len(window.words)]
+            opens, closes = softmax(starts[tokens]), softmax(ends[tokens])
+            none["score"] = min(none["score"], float(opens[0] * closes[0]))
+            for first, last, score in _likeliest(opens[1:], closes[1:]):
+                start, end = window.edge(first, 0), window.edge(last, 1)
+                new = {"start": start, "end": end, "score": 0.0}
+                answers.setdefault(window.context[start:end].lower(), new)["score"] += score
+        spans = [*answers.values(), none] if window.may_abstain else [*answers.values()]
+        span = max(spans, key=lambda one: one["score"], default=none | {"score": 0.0})
         return Prediction(
-            "" if abstains else window.context[span["start"] : span["end"]],
+            window.context[span["start"] : span["end"]],
             span,
             length=max(len(row.arrays["input_ids"]) for row, _ in rows),
             truncated=window.question_cut,
@@ -85,3 +112,13 @@ class Answerer(Text):
 
     def present(self, prediction: Prediction) -> Any:
         return {"answer": prediction.answer, **prediction.details}
+
+
+def _likeliest(opens: NDArray[Any], closes: NDArray[Any]) -> Iterator[tuple[int, int, float]]:
+    """The first token, last token and probability of the best spans."""
+    following = sliding_window_view(np.pad(closes, (0, MAX_ANSWER)), MAX_ANSWER)[:-1]
+    scores = (opens[:, None] * following).ravel()
+    for index in np.argsort(-scores, kind="stable")[:_CANDIDATES].tolist():
+        if scores[index] > 0:
+            first, more = divmod(index, MAX_ANSWER)
+            yield first, first + more, float(scores[index])

@@ -20,6 +20,8 @@ class Classifier(Pipeline):
             scores = softmax(output)
         elif self.options["activation"] == "sigmoid":
             scores = 0.5 + 0.5 * np.tanh(output / 2)
+        elif self.options["activation"] == "tanh":
+            scores = np.tanh(output)
         top = np.argsort(-output, kind="stable")[:5]
         # A lone score is there to rank by, and a sigmoid would hide its errors at either end.
         numbers = output if len(output) == 1 else scores

@@ -1,6 +1,7 @@
 """Texts to tokens, and text classification."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,36 +10,90 @@ from transformers import AutoTokenizer
 
 from infersweep.serving.classes import Classifier
 from infersweep.serving.pipeline import Outputs, Pipeline, Prediction, Row, Setup
-from infersweep.serving.tensors import Arrays
+from infersweep.serving.tensors import Arrays, RefusedError
+from infersweep.serving.unicode import unreadable
+
+
+def readable(text: Any) -> Any:
+    if isinstance(text, str) and (reason := unreadable(text)):
+        raise RefusedError(f"Cannot read the input: {reason}")
+    return text
 
 
 class Text(Pipeline):
-    """An example is a tuple of one text or two."""
+    """An example is a tuple of one text or two. An older export lacks the options read with `get`."""
+
+    needs_offsets = False
 
     def __init__(self, folder: Path, setup: Setup, **tokenizer_options: Any) -> None:
         super().__init__(folder, setup)
         self.limit = setup.shape[1]
-        self.tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=self.options["trusted"], **tokenizer_options
-        )
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=self.options["trusted"], **tokenizer_options
+            )
+        except (ImportError, ValueError):
+            if self.options.get("sentencepiece") and not find_spec("sentencepiece"):
+                raise RefusedError(
+                    "The tokenizer is a SentencePiece file: pip install sentencepiece protobuf"
+                ) from None
+            raise
+        if self.needs_offsets and not self.tokenizer.is_fast:
+            raise RefusedError(
+                f"{type(self.tokenizer).__name__} does not say where in a text its tokens lie. "
+                "Name one that has a tokenizer.json: model.tokenizer=FOLDER or HUB_ID."
+            )
         if self.options["pads"]:
             # The model's own id comes first: a decoder finds a text's last token by it.
             ids = self.options["pad_id"], self.tokenizer.pad_token_id, 0
             self.padding = {"input_ids": next(one for one in ids if one is not None)}
 
     def example(self, value: Any, context: str | None) -> Any:
-        return (value,) if context is None else (value, context)
+        return tuple(map(readable, (value,) if context is None else (value, context)))
+
+    def prompted(self, first: str, *others: str) -> list[str]:
+        """The texts as Sentence Transformers hands them to the tokenizer."""
+        texts = [self.options.get("prompt", "") + first, *others]
+        return [text.lower() for text in texts] if self.options.get("lowercase") else texts
 
     def tokenize(self, *texts: Any, **options: Any) -> Any:
         segments = self.options["segments"]
         return self.tokenizer(*texts, return_token_type_ids=segments, verbose=False, **options)
 
+    def bare(self, text: str) -> Any:
+        """A fast tokenizer's own encoding, with no special tokens."""
+        return self.tokenize(text, add_special_tokens=False).encodings[0]
+
     def fitted(self, *texts: Any, **options: Any) -> tuple[Any, int]:
         """The encoding, cut to the limit, and its length before the cut."""
+        if len(texts) == 2 and self.tokenizer.is_fast:
+            return self._fitted_pair(texts)
         encoding = self.tokenize(*texts, **options)
         if (length := len(encoding["input_ids"])) > self.limit:
             encoding = self.tokenize(*texts, truncation=True, max_length=self.limit, **options)
         return encoding, length
+
+    def _fitted_pair(self, texts: Sequence[str]) -> tuple[Any, int]:
+        """As `longest_first`, which would also join each part cut from a text to the other's."""
+        sides = [self._cut(self.bare(text), self.limit) for text in texts]
+        (first, one), (second, other) = sides
+        room = max(0, self.limit - (special := self.tokenizer.num_special_tokens_to_add(pair=True)))
+        shorter = min(one, other, room // 2)
+        kept = room - shorter if one > other else shorter
+        pair = self._cut(first, kept)[0], self._cut(second, room - kept)[0]
+        joined = self.tokenizer.backend_tokenizer.post_process(*pair)
+        encoding = {"input_ids": joined.ids}
+        is_usual = "token_type_ids" in self.tokenizer.model_input_names
+        if is_usual if self.options["segments"] is None else self.options["segments"]:
+            encoding["token_type_ids"] = joined.type_ids
+        return encoding, one + other + special
+
+    def _cut(self, tokens: Any, most: int) -> tuple[Any, int]:
+        """The tokens that are kept, and how many there were."""
+        count = len(tokens)
+        for length in most + 1, most:  # an encoding holds on to what its last cut took off
+            tokens.truncate(length, direction=self.tokenizer.truncation_side)
+        return tokens, count
 
     @staticmethod
     def arrays(encoding: Mapping[str, Sequence[int]]) -> Arrays:
@@ -53,7 +108,7 @@ class Text(Pipeline):
 
 class TextClassifier(Text, Classifier):
     def encode(self, example: tuple[str, ...]) -> list[Row]:
-        encoding, length = self.fitted(*example)
+        encoding, length = self.fitted(*self.prompted(*example))
         return [Row(self.arrays(encoding), length)]
 
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction:

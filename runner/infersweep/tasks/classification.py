@@ -72,15 +72,7 @@ class Labelled(Task):
 class Classifier(Labelled):
     def options(self) -> dict[str, Any]:
         activation = "softmax" if self.chooses_one else "sigmoid"
-        config = self.source.config  # a CrossEncoder names its activation in one of two places
-        own = (
-            config.get("sentence_transformers"),
-            config.get("sbert_ce_default_activation_function"),
-        )
-        is_regression = config.get("problem_type") == "regression" or (
-            not self.chooses_one and "Identity" in str(own)
-        )
-        if is_regression or self.gives_probabilities:
+        if self.source.config.get("problem_type") == "regression" or self.gives_probabilities:
             activation = "none"
         return super().options() | {"activation": activation, "chooses_one": self.chooses_one}
 

@@ -1,6 +1,5 @@
 """Embeds sentences. Pairs with a similarity score measure how well."""
 
-import json
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -14,6 +13,7 @@ from infersweep.source import Source
 from infersweep.tasks.base import Examples, Grades, Scored
 from infersweep.tasks.metrics import number_agreements
 from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
+from infersweep.tasks.sentence_config import modules_of
 from infersweep.tasks.tables import read_table
 from infersweep.tasks.text import TextTask
 
@@ -27,29 +27,28 @@ class Embeddings(TextTask):
 
     def __init__(self, source: Source, model: Model) -> None:
         super().__init__(source, model)
-        self.pooling, self.normalise = ["mean_tokens"], False  # Sentence Transformers' default
-        folder = source.path if source.kind == "checkpoint" else source.described_in
-        if not (folder and (folder / "modules.json").exists()):
-            return
-        try:
-            for module in json.loads((folder / "modules.json").read_bytes()):
-                kind = module["type"].rpartition(".")[2]
-                if kind == "Pooling":
-                    modes = json.loads((folder / module["path"] / "config.json").read_bytes())
-                    self.pooling = _modes(modes)
-                elif kind == "Normalize":
-                    self.normalise = True
-                elif kind != "Transformer":
-                    self.only_arrays = f"Its embedding needs a {kind} module, which is not run."
-        except (OSError, ValueError, KeyError) as error:
-            self.only_arrays = f"Cannot read how {folder} pools its embedding: {error}."
+        self.modules = modules_of(source)
+        if self.modules.problem and not self._graph_pools:
+            self.only_arrays = self.modules.problem
+
+    @property
+    def _graph_pools(self) -> bool:
+        if not self.source.header:
+            return False
+        dims = self.source.header.outputs[self.outputs[0]].dims
+        return len(dims) == 2 if dims else "sentence_emb" in self.outputs[0]
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
         width = self.source.config.get("hidden_size", "width")
         return {"last_hidden_state": TensorSpec("float32", ("batch", "length", width))}
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"pooling": self.pooling, "normalise": self.normalise}
+        return super().options() | {
+            "pools": list(self.modules.pools),
+            "include_prompt": self.modules.include_prompt,
+            "normalise": self.modules.normalise,
+            "truncate_dim": self.sentence.truncate_dim,
+        }
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
@@ -84,11 +83,3 @@ def _cosines(ours: Sequence[Any], exact: Sequence[Any]) -> list[float]:
     norms = np.linalg.norm(mine, axis=1) * np.linalg.norm(theirs, axis=1)
     cosines = np.nan_to_num((mine * theirs).sum(1) / np.where(norms, norms, 1))
     return list(map(float, np.where((mine == theirs).all(1), 1, cosines.clip(0, 1))))
-
-
-def _modes(config: dict[str, Any]) -> list[str]:
-    prefix = "pooling_mode_"
-    if modes := [key.removeprefix(prefix) for key, on in config.items() if prefix in key and on]:
-        return modes
-    mode = config["pooling_mode"]  # newer files name it
-    return [{"cls": "cls_token", "lasttoken": "lasttoken"}.get(mode, f"{mode}_tokens")]

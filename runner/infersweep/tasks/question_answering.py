@@ -63,7 +63,7 @@ class QuestionAnswering(TextTask):
             rows = [replace(row, label=None) for row in rows]
         else:
             rows = [replace(row, label=_answers(row.label, row.place)) for row in rows]
-        may_abstain = "2" in version or any(row.label == [] for row in rows)
+        may_abstain = bool(re.match(r"\D*2(?!\d)", version)) or any(row.label == [] for row in rows)
         rows = selected(rows, dataset)
         texts = [(question.strip(), context) for question, context in (row.texts for row in rows)]
         labels = None if rows[0].label is None else [row.label or [""] for row in rows]

@@ -1,6 +1,7 @@
 """What the text tasks share: the inputs' roles and shapes, and generated tokens."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from infersweep.manifest import Model
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec, format_shapes
 from infersweep.source import Source, descriptions
 from infersweep.tasks.base import Task
+from infersweep.tasks.sentence_config import sentence_config, settings_in
 
 _ROLES = {
     "mask": "attention_mask",
@@ -17,9 +19,10 @@ _ROLES = {
     "segment": "token_type_ids",
     "position": "position_ids",
 }
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", ".model")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
 # These number their positions from just past the padding token's id.
 _POSITIONS_AFTER_PADDING = ("roberta", "camembert", "mpnet", "longformer")
+_NO_LIMIT = 10**7  # a tokenizer without a limit states 1e30
 _LONGEST_CHECKED = 512  # attention's memory grows with the square of the length
 
 
@@ -28,7 +31,7 @@ def role_of(name: str) -> str:
 
 
 class TextTask(Task):
-    libraries = ("transformers", "tokenizers")
+    libraries: tuple[str, ...] = ("transformers", "tokenizers")
     default_length = 128
 
     def __init__(self, source: Source, model: Model) -> None:
@@ -52,16 +55,37 @@ class TextTask(Task):
         is_fixed = bool(self.inputs[self.names["input_ids"]].fixed(1))
         self.pads_rows = is_fixed or "attention_mask" in self.names
         self.pad_id = source.config.get("pad_token_id") or 0
-        self.longest = source.config.get("max_position_embeddings") or source.config.get(
-            "n_positions"
-        )
-        family = source.config.get("model_type", "")
-        if self.longest and any(name in family for name in _POSITIONS_AFTER_PADDING):
-            self.longest -= self.pad_id + 1
+        self.sentence = sentence_config(source)
+        self.positions, self.longest = self._lengths()
         self.usual_shape = 1, min(self.default_length, self.longest or self.default_length)
-        if not any(f.name.endswith(_TOKENIZER_FILES) for f in descriptions(source.described_in)):
+        names = [file.name for file in descriptions(source.described_in)]
+        has_vocabulary = any(name.endswith(_TOKENIZER_FILES) for name in names)
+        self.sentencepiece = not has_vocabulary and any(name.endswith(".model") for name in names)
+        if self.sentencepiece and find_spec("sentencepiece"):
+            self.libraries += ("sentencepiece", "protobuf")
+        if not (has_vocabulary or self.sentencepiece):
             self.only_arrays = (
                 f"{source.path} has no tokenizer to read texts with. Name one: "
+                "model.tokenizer=FOLDER or HUB_ID."
+            )
+
+    def _lengths(self) -> tuple[int | None, int | None]:
+        """The tokens that the model has positions for, and those that its owner cuts a text to."""
+        config, folder = self.source.config, self.source.described_in
+        positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
+        if any(name in config.get("model_type", "") for name in _POSITIONS_AFTER_PADDING):
+            positions -= self.pad_id + 1
+        tokenizer = settings_in(folder / "tokenizer_config.json") if folder else {}
+        own = self.sentence.max_seq_length or tokenizer.get("model_max_length") or 0
+        known = [int(length) for length in (positions, own) if 0 < length < _NO_LIMIT]
+        return positions if positions > 0 else None, min(known, default=None)
+
+    def require_pipeline(self) -> None:
+        super().require_pipeline()
+        if self.sentencepiece and "sentencepiece" not in self.libraries:
+            raise InputError(
+                f"The tokenizer in {self.source.described_in} is only a SentencePiece .model file. "
+                "To read it: pip install sentencepiece. Or name one that has a tokenizer.json: "
                 "model.tokenizer=FOLDER or HUB_ID."
             )
 
@@ -76,6 +100,10 @@ class TextTask(Task):
             "pads": self.pads_rows,
             "pad_id": self.source.config.get("pad_token_id"),
             "segments": segments,
+            "longest": self.longest,
+            "prompt": self.sentence.prompt,
+            "lowercase": self.sentence.lowercase,
+            "sentencepiece": self.sentencepiece,
         }
 
     def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
@@ -88,10 +116,10 @@ class TextTask(Task):
                     "one shape, batch x length, such as input_shape=1x128."
                 )
             is_absolute = self.source.config.get("position_biased_input", True)
-            if self.longest and shape[1] > self.longest and is_absolute:
+            if self.positions and shape[1] > self.positions and is_absolute:
                 raise InputError(
                     f"This model cannot take input_shape {format_shapes(gear)}: it has positions "
-                    f"for {self.longest} tokens. Use {shape[0]}x{self.longest} or shorter."
+                    f"for {self.positions} tokens. Use {shape[0]}x{self.positions} or shorter."
                 )
         return gears
 

@@ -1,6 +1,7 @@
 """Classifies single texts or pairs, or gives each a score."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from infersweep.manifest import Dataset
 from infersweep.serving.pipeline import Prediction
@@ -10,10 +11,26 @@ from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_gra
 from infersweep.tasks.tables import TEXT_COLUMNS, read_table
 from infersweep.tasks.text import TextTask
 
+_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+
 
 class TextClassification(Classifier, TextTask):
     pipeline = "text:TextClassifier"
     main_metric = "accuracy"
+
+    @property
+    def _own_activation(self) -> str:
+        """A CrossEncoder's. One that chooses a class gives probabilities, as any classifier."""
+        return "" if self.chooses_one or self.gives_probabilities else self.sentence.activation
+
+    def options(self) -> dict[str, Any]:
+        own = {"activation": _ACTIVATIONS.get(self._own_activation, "none")}
+        return super().options() | (own if self._own_activation else {})
+
+    def notes(self) -> Iterator[str]:
+        yield from super().notes()
+        if self._own_activation not in ("", *_ACTIVATIONS):
+            yield f"Scores are the raw outputs: the model's {self._own_activation} is not applied."
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
