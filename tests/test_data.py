@@ -138,22 +138,25 @@ def test_class_numbers_in_another_order_are_matched_by_their_names(models, tmp_p
     assert read(models / "classifier", tmp_path / "a.parquet").labels == [1, 0]
 
 
-def test_a_hub_data_set_gives_its_validation_split_with_class_names(tmp_path):
+def test_a_hub_data_set_gives_its_validation_split_or_says_that_it_has_none(tmp_path):
     script = """if True:
-        import datasets, pathlib
-        from infersweep import hub
-        kinds = datasets.Features(label=datasets.ClassLabel(names=["no", "yes"]))
-        for split, labels in {"train": [0, 0], "validation": [1]}.items():
-            rows = datasets.Dataset.from_dict({"label": labels}, kinds)
-            rows.to_parquet(f"owner/name/{split}.parquet")  # it loads a folder as it does the Hub's
-        from infersweep.tasks.formats import _arrow
-        print([record for _, record in _arrow("", hub.data_set("owner/name", None, None))])
+        import datasets
+        from infersweep.manifest import Dataset
+        from infersweep.tasks.tables import Columns, read_table
+        kinds = datasets.Features(n=datasets.ClassLabel(names=["no", "yes"]))
+        for file, numbers in {"a/train": [0, 0], "a/validation": [1], "b/train": [0]}.items():
+            rows = datasets.Dataset.from_dict({"n": numbers}, kinds)
+            rows.to_parquet(f"owner/{file}.parquet")  # it loads a folder as it does the Hub's
+        for path, split in ("owner/a", None), ("owner/b", None), ("owner/b", "train"):
+            table = read_table(Dataset(split=split).replace(path=path), Columns([["n"]]))
+            print([row.inputs[0].name for row in table.rows], *table.notes)
     """
     env = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
-    output = subprocess.check_output(
+    held_out, only_train, chosen = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, env=env, text=True
-    )
-    assert output == "[{'label': NamedNumber(number=1, name='yes')}]\n"
+    ).splitlines()
+    assert (held_out, chosen) == ("['yes']", "['no']")
+    assert only_train.startswith("['no'] owner/b has no validation or test split, so train is")
 
 
 def test_a_limit_on_sorted_data_is_noted_and_a_seed_samples(models, tmp_path):

@@ -1,7 +1,8 @@
 """Downloads from the Hugging Face Hub."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,21 @@ def _file_names(name: str, commit: str) -> list[str]:
         return []
 
 
-def data_set(name: str, subset: str | None, split: str | None) -> Any:
-    """An Arrow table. Without a `split`, it is the first of validation, test and train."""
+def data_set(name: str, subset: str | None, split: str) -> Any:
+    """An Arrow table, mapped from the disk."""
+    with _datasets(name) as datasets:
+        return datasets.load_dataset(name, subset, split=split).data.table
+
+
+def held_out_split(name: str, subset: str | None) -> str:
+    """Validation, else test, else the first that the data set has."""
+    with _datasets(name) as datasets:
+        offered = datasets.load_dataset_builder(name, subset).config.data_files or ["train"]
+    return str(next((s for s in ("validation", "test") if s in offered), next(iter(offered))))
+
+
+@contextmanager
+def _datasets(name: str) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
@@ -74,10 +88,7 @@ def data_set(name: str, subset: str | None, split: str | None) -> Any:
         ) from None
     datasets.disable_progress_bars()
     try:
-        if not split:
-            offered = datasets.load_dataset_builder(name, subset).config.data_files or ["train"]
-            split = next((s for s in ("validation", "test") if s in offered), next(iter(offered)))
-        return datasets.load_dataset(name, subset, split=split).data.table
+        yield datasets
     except (OSError, ValueError, RuntimeError) as error:
         raise _not_found("dataset.path", name, " ".join(str(error).split())[:300]) from None
 

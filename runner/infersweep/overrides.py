@@ -1,13 +1,23 @@
 """Checks each override before Hydra sees it, for the ways Hydra would silently misread it."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, RangeSweep
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
 from infersweep.errors import InputError, without_secrets
+
+_LABEL = r"""\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^\s:,{}"'][^:,{}]*?)\s*"""
+_LABEL_PAIR = re.compile(f"{_LABEL}:{_LABEL}(?:,|$)")
+
+OmegaConf.register_new_resolver(
+    "hex_json", lambda text: json.loads(bytes.fromhex(text[1:])), replace=True
+)
 
 
 def checked(override: str) -> tuple[str, int]:
@@ -15,6 +25,8 @@ def checked(override: str) -> tuple[str, int]:
     key, equals, value = override.partition("=")
     if not equals and not key.startswith("~"):
         raise InputError(f"{override!r} is not key=value. `infersweep --help` shows examples.")
+    if key.lstrip("+") == "dataset.labels" and (labels := _awkward_labels(value)):
+        return f"{key}=${{hex_json:x{json.dumps(labels).encode().hex()}}}", 1
     try:
         parsed: Any = OverridesParser.create().parse_override(override).value()
     except HydraException:
@@ -33,6 +45,27 @@ def checked(override: str) -> tuple[str, int]:
         _refuse_a_split_value(key.lstrip("+"), value, parsed.list)
         return override, len(parsed.list)
     return override, 0 if isinstance(parsed, IntervalSweep) else 1
+
+
+def _awkward_labels(value: str) -> dict[str, str] | None:
+    """A map that Hydra cannot carry: it takes TRUE and null for values, and quotes no keys."""
+    body = re.fullmatch(r"\{(.*)\}", value.strip())
+    if not body or "${" in value or _LABEL_PAIR.sub("", body[1]).strip():
+        return None
+    pairs = _LABEL_PAIR.findall(body[1])
+    is_plain = re.compile(
+        r"(?!(true|false|null|nan|inf)$)[a-z][\w-]*|\d+", re.ASCII | re.I
+    ).fullmatch
+    if all(is_plain(text) for pair in pairs for text in pair):
+        return None
+    return {_unquoted(old): _unquoted(new) for old, new in pairs}
+
+
+def _unquoted(text: str) -> str:
+    if text[0] == '"':
+        with suppress(ValueError):
+            return str(json.loads(text))
+    return text[1:-1] if text[0] in "'\"" else text
 
 
 def _refuse_a_split_value(key: str, text: str, values: list[Any]) -> None:

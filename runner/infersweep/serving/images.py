@@ -23,14 +23,42 @@ def open_image(source: Any) -> Image.Image:
         raise RefusedError(f"Cannot read the image: {error}") from None
 
 
+def eight_bit(image: Image.Image) -> Image.Image:
+    """Opaque, with 8 bits a channel. Pillow's own conversion clips deeper pixels to white."""
+    if image.mode[0] in "IF":
+        values = np.asarray(image)
+        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+            white = 65535
+        else:  # these modes have no stated range
+            white = 1 if image.mode == "F" and values.max() <= 1 else 255
+        if not 0 <= values.min() <= values.max() <= white:
+            raise RefusedError(
+                f"Its pixels run from {values.min():g} to {values.max():g}, and it does not say "
+                "which value is white. Save it with 8 or 16 bits a channel."
+            )
+        return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if not image.has_transparency_data:
+        return image
+    # Transformers and torchvision drop the transparency, so models were trained without it.
+    image = image.convert("RGBA")
+    *colours_vary, alpha_varies = (len(set(band.getextrema())) > 1 for band in image.split())
+    if alpha_varies and not any(colours_vary):
+        raise RefusedError(
+            "The picture lies only in its transparency, which a model does not see. Save it on a "
+            "background."
+        )
+    return image.convert("RGB")
+
+
 class ImageClassifier(Classifier):
     def encode(self, example: Any) -> list[Row]:
         last = self.options["channels_last"]
         shape = list(self.setup.shape[1:])
         channels, height, width = np.roll(shape, 1).tolist() if last else shape
-        image = ImageOps.exif_transpose(open_image(example)).convert(
-            "L" if channels == 1 else "RGB"
-        )
+        opened = open_image(example)
+        upright = ImageOps.exif_transpose(opened)
+        upright.format = opened.format
+        image = eight_bit(upright).convert("L" if channels == 1 else "RGB")
         pixels = self.pixels(image, width, height)
         return [Row({"pixel_values": pixels if last else pixels.transpose(2, 0, 1)})]
 

@@ -21,7 +21,7 @@ def readable(text: Any) -> Any:
 
 
 class Text(Pipeline):
-    """An example is a tuple of one text or two. An older export lacks the options read with `get`."""
+    """An example is a tuple of one text or two. Old exports lack the options read by `get`."""
 
     needs_offsets = False
 

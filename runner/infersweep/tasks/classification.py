@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +20,8 @@ from infersweep.serving.classes import softmax
 from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored, Task
-from infersweep.tasks.formats import NamedNumber, read_text
+from infersweep.tasks.formats import NamedNumber, read_lines
+from infersweep.tasks.label_maps import MOST_ADVISED, label_map
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability, number_agreements
 from infersweep.tasks.tables import Row, text_of
 
@@ -32,9 +34,7 @@ class Labelled(Task):
     def class_names(self) -> list[str]:
         given, own = self.model.labels, self.source.config.get("id2label") or {}
         if isinstance(given, str):
-            given = tuple(
-                filter(None, map(str.strip, read_text(Path(given).expanduser()).splitlines()))
-            )
+            given = tuple(filter(None, map(str.strip, read_lines(Path(given).expanduser()))))
         count = self.own_class_count()
         if given and count not in (None, len(given)):
             raise InputError(f"model.labels names {len(given)} classes, and the model has {count}.")
@@ -113,7 +113,42 @@ class Classifier(Labelled):
                 f"The {len(labels)} scored examples hold only one class, "
                 f"{self.class_names[labels[0]]}. Add dataset.seed=0 to sample from the whole file."
             )
+        elif self._may_count_from_one(rows, labels) and not dataset.labels:
+            notes.append(
+                "No label is 0, and the labels were read as class numbers that count from 0. If "
+                f"they count from 1, {self._from_one()}"
+            )
         return Examples(examples.inputs, labels, examples.contents, tuple(notes))
+
+    def _may_count_from_one(self, rows: Sequence[Row], labels: Sequence[int]) -> bool:
+        """A few classes of many may lack the first by chance."""
+        pairs = zip(rows, labels, strict=True)
+        are_numbers = all(plain(str(row.label)) == str(label) for row, label in pairs)
+        covers_many = 2 * len(set(labels)) >= len(self.class_names) - 1
+        return are_numbers and 0 not in labels and covers_many
+
+    def _from_one(self) -> str:
+        if (count := len(self.class_names)) > MOST_ADVISED:
+            return "subtract 1 from every label in the file."
+        return f"add {label_map({str(n + 1): n for n in range(count)})}."
+
+    def _advice(self, found: dict[str, set[int]], dataset: Dataset) -> str:
+        """One map for all the file's labels: to move only the wrong one would misread the rest."""
+        count, given = len(self.class_names), dataset.labels or {}
+        texts = list({plain(text): text.strip() for text in found}.values())
+        if "" in texts:
+            return "Give every row a label."
+        free: Sequence[int]
+        if {*map(plain, texts)} <= {str(n + 1) for n in range(count)}:
+            return f"The labels seem to count from 1. If so, {self._from_one()}"
+        if len(texts) <= count and all(re.fullmatch(r"-?\d+", plain(text)) for text in texts):
+            wrong, free = sorted(texts, key=lambda text: int(plain(text))), range(count)
+        else:
+            wrong = sorted({text.strip() for text, own in found.items() if len(own) != 1})
+            taken = {min(own) for own in found.values() if len(own) == 1}
+            free = [n for n in range(count) if n not in taken] or [0]
+        pairs = {**given, **dict(zip(wrong[:MOST_ADVISED], cycle(free)))}
+        return f"Map the labels to names or numbers, and check each pair: {label_map(pairs)}."
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> Grades:
         """Accuracy alone would hide the loss of a rare class, so a variant must keep F1 too."""
@@ -145,12 +180,13 @@ class Classifier(Labelled):
         classes = by_synonym | by_name
         if not any(name.isdigit() for name in by_name):
             classes |= by_number
-        for row, text, label in zip(rows, written, wanted, strict=True):
-            if len(found := classes.get(label, ())) != 1:
+        found = {t: classes.get(label, set()) for t, label in zip(written, wanted, strict=True)}
+        for row, text in zip(rows, written, strict=True):
+            if len(found[text]) != 1:
                 raise InputError(
-                    f"{row.place}: the label {text!r} names {'several' if found else 'none'} "
-                    f"of the model's classes ({listing(self.class_names, 8)}). Map it to a name or "
-                    f"number, as in 'dataset.labels={{{text or 'OLD'}: 0}}'."
+                    f"{row.place}: the label {text!r} names {'several' if found[text] else 'none'} "
+                    f"of the model's classes ({listing(self.class_names, 8)}). "
+                    f"{self._advice(found, dataset)}"
                 )
         return [min(classes[label]) for label in wanted]
 

@@ -52,11 +52,10 @@ class Embeddings(TextTask):
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
-        rows = read_table(dataset, SCORED_COLUMNS)
-        is_single = len(rows[0].texts) == 1
-        return (
-            Examples([row.texts for row in rows]) if is_single else scored_examples(rows, dataset)
-        )
+        table = read_table(dataset, SCORED_COLUMNS)
+        if len(table.rows[0].texts) == 1:
+            return Examples([row.texts for row in table.rows], notes=table.notes)
+        return scored_examples(table, dataset)
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
         return spearman_grades(predictions, labels)

@@ -16,7 +16,7 @@ from PIL import Image
 
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset, Model
-from infersweep.serving.images import open_image
+from infersweep.serving.images import eight_bit, open_image
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.source import Source
@@ -91,7 +91,8 @@ class ImageClassification(Classifier):
                     f"Left out, as no images: {listing((file.name for file in others), 3)}."
                 )
         else:
-            rows = read_table(dataset, _COLUMNS)
+            table = read_table(dataset, _COLUMNS)
+            rows, notes = table.rows, [*table.notes]
         images, contents = zip(*(_checked(path.parent, row) for row in rows), strict=True)
         return self.labelled(Examples(images, contents=contents, notes=tuple(notes)), rows, dataset)
 
@@ -144,6 +145,7 @@ def _checked(folder: Path, row: Row) -> tuple[Path | bytes, str]:
         with open_image(content) as image:
             image.draft(None, (1, 1))  # quick, and still finds a file that is cut short
             image.load()
+            eight_bit(image)
     except (OSError, ValueError) as error:
         raise InputError(f"{row.place}: cannot read the image: {error}") from None
     return cell, hashlib.sha256(content).hexdigest()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,9 +12,9 @@ from infersweep.serving.classes import softmax
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.formats import read_json
+from infersweep.tasks.formats import json_form, read_json
 from infersweep.tasks.metrics import moved_probability
-from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
+from infersweep.tasks.tables import Columns, Row, Table, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["question", "context"]], labels=("answers", "answer"))
@@ -54,20 +53,22 @@ class QuestionAnswering(TextTask):
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
         path = Path(dataset.path or "")
-        content = read_json(path) if path.suffix.lower() == ".json" else None
-        if isinstance(content, dict) and "'paragraphs'" in str(content.get("data")):
-            rows, version = _squad(path, content), str(content.get("version"))
+        is_object = path.suffix.lower() == ".json" and json_form(path) == "object"
+        content, version = read_json(path) if is_object else None, ""
+        if isinstance(content, dict) and _has_paragraphs(content.get("data")):
+            every, version = _squad(path, content), str(content.get("version"))
+            table = Table(selected(every, dataset), (), lambda: ((r.place, r.label) for r in every))
         else:
-            rows, version = read_table(dataset.replace(limit=None), _COLUMNS), ""
-        if dataset.label_column == "none" or all(row.label is None for row in rows):
-            rows = [replace(row, label=None) for row in rows]
-        else:
-            rows = [replace(row, label=_answers(row.label, row.place)) for row in rows]
-        may_abstain = bool(re.match(r"\D*2(?!\d)", version)) or any(row.label == [] for row in rows)
-        rows = selected(rows, dataset)
-        texts = [(question.strip(), context) for question, context in (row.texts for row in rows)]
-        labels = None if rows[0].label is None else [row.label or [""] for row in rows]
-        return Examples([(*pair, may_abstain) for pair in texts], labels)
+            table = read_table(dataset, _COLUMNS)
+        labels, may_abstain = None, bool(re.match(r"\D*2(?!\d)", version))
+        if dataset.label_column != "none" and any(row.label is not None for row in table.rows):
+            labels = [_answers(row.label, row.place) or [""] for row in table.rows]
+            # By the whole file, so that dataset.limit does not change the answers.
+            answers = (_answers(label, place) for place, label in table.all_labels())
+            may_abstain = may_abstain or not all(answers)
+        texts = (row.texts for row in table.rows)
+        inputs = [(question.strip(), context, may_abstain) for question, context in texts]
+        return Examples(inputs, labels, notes=table.notes)
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[list[str]]) -> Grades:
         from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
@@ -83,11 +84,16 @@ class QuestionAnswering(TextTask):
         return Grades(metrics, {"f1": f1}, chance=luck + (1 - luck) * _RANDOM_SPAN)
 
 
+def _has_paragraphs(data: object) -> bool:
+    articles = data if isinstance(data, list) else [data]
+    return any(isinstance(article, dict) and "paragraphs" in article for article in articles)
+
+
 def _squad(path: Path, content: dict[str, Any]) -> list[Row]:
     try:
         return [
             Row(
-                f"{path}, question {qa.get('id', qa['question'])}",
+                f"{path}, question {qa.get('id', ascii(qa['question']))}",
                 (qa["question"], paragraph["context"]),
                 [] if qa.get("is_impossible") is True else qa.get("answers"),
             )

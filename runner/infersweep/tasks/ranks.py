@@ -8,7 +8,7 @@ from infersweep.errors import InputError
 from infersweep.manifest import Dataset
 from infersweep.serving.pipeline import Prediction
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.tables import TEXT_COLUMNS, Columns, Row, text_of
+from infersweep.tasks.tables import TEXT_COLUMNS, Columns, Row, Table, text_of
 
 SCORED_COLUMNS = Columns(
     TEXT_COLUMNS.inputs,
@@ -17,14 +17,14 @@ SCORED_COLUMNS = Columns(
 )
 
 
-def scored_examples(rows: Sequence[Row], dataset: Dataset) -> Examples:
-    texts = [row.texts for row in rows]
-    if rows[0].label is None:
-        return Examples(texts)
-    scores = [_score(row) for row in rows]
+def scored_examples(table: Table, dataset: Dataset) -> Examples:
+    texts = [row.texts for row in table.rows]
+    if table.rows[0].label is None:
+        return Examples(texts, notes=table.notes)
+    scores = [_score(row) for row in table.rows]
     if len(set(scores)) < 2:
         raise InputError(f"{dataset.path}: all rows have one score, so they cannot be ranked.")
-    return Examples(texts, scores)
+    return Examples(texts, scores, notes=table.notes)
 
 
 def spearman_grades(predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:

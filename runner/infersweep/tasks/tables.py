@@ -2,14 +2,17 @@
 
 import heapq
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
+from infersweep import hub
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
-from infersweep.tasks.formats import plain_name, read_records
+from infersweep.serving.unicode import unreadable
+from infersweep.tasks.formats import Records, plain_name, read_records
 
 T = TypeVar("T")
 LONGEST_TEXT = 1_000_000
@@ -71,11 +74,21 @@ class Row:
         return tuple(text_of(value, self.place) for value in self.inputs)
 
 
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    notes: tuple[str, ...] = ()
+    all_labels: Callable[[], Iterable[tuple[str, Any]]] = tuple
+    """Reads the place and label of every row again, kept or not."""
+
+
 def text_of(value: object, place: str) -> str:
     if not isinstance(value, str | int | float):
         raise InputError(f"{place}: expected a text or a number, and found {value!r:.40}.")
     if len(text := str(value)) > LONGEST_TEXT:
         raise InputError(f"{place}: a text has over {LONGEST_TEXT:,} characters, the limit.")
+    if reason := unreadable(text):
+        raise InputError(f"{place}: {reason}")
     return text
 
 
@@ -92,7 +105,15 @@ def selected(rows: Iterable[T], dataset: Dataset) -> list[T]:
     return chosen
 
 
-def read_table(dataset: Dataset, columns: Columns) -> list[Row]:
+def read_table(dataset: Dataset, columns: Columns) -> Table:
+    notes = []
+    if not (Path(name := dataset.path or "").is_absolute() or dataset.split):
+        dataset = dataset.replace(split=hub.held_out_split(name, dataset.subset))
+        if dataset.split not in ("validation", "test"):
+            notes.append(
+                f"{name} has no validation or test split, so {dataset.split} is scored. If the "
+                "model was trained on it, its scores are too high. Choose with dataset.split=NAME."
+            )
     if dataset.input_columns:
         if len(dataset.input_columns) not in {len(group) for group in columns.inputs}:
             raise InputError(
@@ -100,7 +121,11 @@ def read_table(dataset: Dataset, columns: Columns) -> list[Row]:
             )
         named = [plain_name(name) for name in dataset.input_columns]
         columns = Columns([named], columns.labels)
-    records = selected(read_records(dataset, columns.fit, columns.without_header), dataset)
+
+    def stream() -> Records:
+        return read_records(dataset, columns.fit, columns.without_header)
+
+    records = selected(stream(), dataset)
     names = list(dict.fromkeys(name for _, record in records for name in record))
     if not (inputs := columns.inputs_among(names)):
         expected = listing((" with ".join(group) for group in reversed(columns.inputs)), 7)
@@ -119,7 +144,9 @@ def read_table(dataset: Dataset, columns: Columns) -> list[Row]:
             if record.get(name) is None:
                 raise InputError(f"{place}: {name} is missing.")
         rows.append(Row(place, tuple(record[name] for name in inputs), label and record[label]))
-    return rows
+    return Table(
+        rows, tuple(notes), lambda: ((place, own[label]) for place, own in stream() if label in own)
+    )
 
 
 def _label_column(dataset: Dataset, others: Sequence[str], columns: Columns) -> str | None:

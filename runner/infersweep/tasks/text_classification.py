@@ -34,8 +34,9 @@ class TextClassification(Classifier, TextTask):
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()
-        rows = read_table(dataset, TEXT_COLUMNS)
-        return self.labelled(Examples([row.texts for row in rows]), rows, dataset)
+        table = read_table(dataset, TEXT_COLUMNS)
+        examples = Examples([row.texts for row in table.rows], notes=table.notes)
+        return self.labelled(examples, table.rows, dataset)
 
 
 class TextScoring(TextClassification):

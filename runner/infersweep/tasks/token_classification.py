@@ -1,7 +1,6 @@
 """Finds entities: a tag for each word."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,11 @@ from infersweep.serving.spans import spans
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored
 from infersweep.tasks.classification import Labelled, plain
-from infersweep.tasks.formats import STRUCTURED, read_text
+from infersweep.tasks.conll import read_conll
+from infersweep.tasks.formats import STRUCTURED
+from infersweep.tasks.label_maps import MOST_ADVISED, label_map
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability
-from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
+from infersweep.tasks.tables import Columns, Row, Table, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["tokens"], ["words"]], ("ner_tags", "tags", "labels", "ner", "label"))
@@ -62,9 +63,11 @@ class TokenClassification(Labelled, TextTask):
         self.require_pipeline()
         path = Path(dataset.path or "")
         if path.is_file() and path.suffix.lower() not in (*STRUCTURED, ".csv"):
-            rows = selected(_conll(path, dataset.label_column != "none"), dataset)
+            kinds = [*(kind for kind, *_ in spans(self.class_names)), *(dataset.labels or ())]
+            table = Table(selected(read_conll(path, dataset.label_column, kinds), dataset))
         else:
-            rows = read_table(dataset, _COLUMNS)
+            table = read_table(dataset, _COLUMNS)
+        rows = table.rows
         for row in rows:
             lists = [row.inputs[0], row.inputs[0] if row.label is None else row.label]
             if not all(isinstance(x, list) and 0 < len(x) == len(lists[0]) for x in lists):
@@ -73,15 +76,14 @@ class TokenClassification(Labelled, TextTask):
                     "and Parquet can hold them."
                 )
         words = [tuple(text_of(word, row.place) for word in row.inputs[0]) for row in rows]
-        if rows[0].label is None:
-            return Examples(words)
-        return Examples(words, self._entities(rows, dataset))
+        labels = None if rows[0].label is None else self._entities(rows, dataset)
+        return Examples(words, labels, notes=table.notes)
 
     def _entities(self, rows: Sequence[Row], dataset: Dataset) -> list[list[tuple[str, int, int]]]:
         renamed = {plain(old): new for old, new in (dataset.labels or {}).items()}
         numbered = {str(number): name for number, name in enumerate(self.class_names)}
         kinds = {plain(kind): kind for kind, *_ in spans(self.class_names)}
-        labels = []
+        labels, unknown = [], dict[str, str]()
         for row in rows:
             written = [self.label_text(tag, row.place).strip() for tag in row.label]
             tags = [renamed.get(plain(tag), tag) for tag in written]
@@ -90,11 +92,14 @@ class TokenClassification(Labelled, TextTask):
                 if (name := plain(renamed.get(plain(kind), kind))) in kinds:
                     entities.append((kinds[name], first, last))
                 elif name != "o":
-                    raise InputError(
-                        f"{row.place}: the model finds {listing(kinds.values())}, and no {kind!r}. "
-                        f"Map it to one of them, or to none: 'dataset.labels={{{kind}: O}}'."
-                    )
+                    unknown.setdefault(kind, row.place)
             labels.append(entities)
+        for kind, place in unknown.items():
+            pairs = {**(dataset.labels or {}), **dict.fromkeys(list(unknown)[:MOST_ADVISED], "O")}
+            raise InputError(
+                f"{place}: the model finds {listing(kinds.values())}, and no {kind!r}. Map each "
+                f"other kind to one of them, or to none: {label_map(pairs)}."
+            )
         return labels
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[Any]) -> Grades:
@@ -106,21 +111,3 @@ class TokenClassification(Labelled, TextTask):
 
 def _entity_sets(answers: Sequence[Any]) -> list[set[tuple[Any, ...]]]:
     return [set(map(tuple, entities)) for entities in answers]
-
-
-def _conll(path: Path, with_labels: bool) -> Iterator[Row]:
-    """A word a line, with its tag last. An empty line ends a sentence."""
-    sentence: list[list[str]] = []
-    lines = [*read_text(path).split("\n"), ""]
-    for number, line in enumerate(lines, 1):
-        fields = re.split(r"[ \t]+", line.strip(" \t"))
-        is_comment = fields[0] == "#" and not sentence and "=" in fields[2:3]  # as in `# id = 7`
-        if fields[0] not in ("", "-DOCSTART-") and not is_comment:
-            if sentence and min(len(fields), 2) != min(len(sentence[0]), 2):
-                raise InputError(f"{path}, line {number}: it needs a word, a space and a tag.")
-            sentence.append(fields)
-        elif sentence:
-            tags = [word[-1] for word in sentence] if with_labels and sentence[0][1:] else None
-            place = f"{path}, line {number - len(sentence)}"
-            yield Row(place, ([word[0] for word in sentence],), tags)
-            sentence = []
