@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import shlex
 import subprocess
 import sys
+import tracemalloc
 
 import pandas
 import pyarrow
@@ -14,10 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from infersweep.compose import compose
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
 from infersweep.source import resolve_source
 from infersweep.tasks import task_for
+from infersweep.tasks.tables import selected
 
 
 def load_task(folder, **keys):
@@ -224,3 +228,133 @@ def test_an_image_that_is_cut_short_is_named_before_any_work(models, tmp_path):
     file.write_bytes(file.read_bytes()[:900])
     with pytest.raises(InputError, match=r"a\.jpg: cannot read the image"):
         read(models / "resnet", tmp_path)
+
+
+@pytest.mark.parametrize(("version", "abstains"), [("1.2", False), ("2021", False), (2.0, True)])
+def test_only_squad_2_lets_a_model_abstain(models, tmp_path, version, abstains):
+    paragraph = {"context": "rome", "qas": [{"question": "who", "answers": [{"text": "rome"}]}]}
+    content = {"version": version, "data": [{"paragraphs": [paragraph]}]}
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    assert read(models / "answerer", tmp_path / "a.json").inputs == [("who", "rome", abstains)]
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "content", "message"),
+    [
+        ("classifier", "a.json", r'[{"text": "a \ud83d", "label": 1}]', "example 1: character 3"),
+        ("tagger", "a.jsonl", r'{"tokens": ["\ud83d"]}', "line 1: .* lone surrogate"),
+        ("classifier", "a.json", '[{"text": "a"},\n{"text": "b"} {}]', "line 2: not JSON"),
+        ("classifier", "a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not JSON"),
+        ("classifier", "a.csv", "text,label\na,1\nb,0\nTotal,1\n", "line 4: the row 'Total'"),
+        ("embedder", "a.csv", "a,b,1\nSubtotal:,,1\nc,d,2\n", "line 2: the row 'Subtotal:'"),
+        ("embedder", "a.csv", 'a,b,900\nc,d,"1,250"\n', "line 2: .* decimals or thousands"),
+        ("tagger", "a.txt", "who,B-PER\nin,O\n", "line 1: it needs a word, then a space"),
+        ("tagger", "a.txt", "1 who B-PER O\n2 rome I-PER B-LOC\n", "columns 3, 4.*label_column=3"),
+        ("tagger", "a.conllu", "1\twho" + "\t_" * 8, "CoNLL-U, and its last column has no tags"),
+    ],
+)
+def test_what_could_be_misread_is_named(models, tmp_path, model, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        read(models / model, tmp_path / name)
+
+
+def test_a_text_may_be_the_word_total(models, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\ntotal,1\ntotal rubbish,0\n")
+    assert read(models / "classifier", tmp_path / "a.csv").labels == [1, 0]
+
+
+def conll_u(*words):
+    return "\n".join("\t".join([number, word, *"_______", misc]) for number, word, misc in words)
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        ("12 O\nin O\nrome B-LOC\n", {}),
+        ("1 12 O\n2 in O\n3 rome B-LOC\n", {}),
+        ("7\t0\t12\tO\t-\n7\t1\tin\tO\t-\n7\t2\trome\tB-LOC\t-\n", {}),
+        ("1 12 O B-PER\n2 in O O\n3 rome B-LOC O\n", {"label_column": "3"}),
+        (
+            "# newdoc\n# text = 12 inrome\n"
+            + conll_u(
+                ("1", "12", "_"),
+                ("2-3", "inrome", "_"),
+                ("2", "in", "NER=O"),
+                ("3", "rome", "SpaceAfter=No|NER=B-LOC"),
+            ),
+            {},
+        ),
+    ],
+)
+def test_conll_columns_that_only_count_are_no_words(models, tmp_path, content, keys):
+    (tmp_path / "a.conll").write_text(content)
+    examples = read(models / "tagger", tmp_path / "a.conll", **keys)
+    assert (examples.inputs, examples.labels) == ([("12", "in", "rome")], [[("LOC", 2, 2)]])
+
+
+def test_an_empty_file_of_class_names_is_refused(models, tmp_path):
+    (tmp_path / "labels.txt").write_text("\n")
+    with pytest.raises(InputError, match=r"labels\.txt is empty"):
+        load_task(models / "resnet", labels=str(tmp_path / "labels.txt")).options()
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json"])
+def test_memory_follows_the_rows_that_are_kept(models, tmp_path, name, seed):
+    frame = pandas.DataFrame({"text": [f"{n} {'é]},' * 5000}" for n in range(600)], "label": 1})
+    if name == "a.csv":
+        frame.to_csv(tmp_path / name, index=False)
+    else:
+        frame.to_json(tmp_path / name, orient="records", lines=name == "a.jsonl")
+    tracemalloc.start()
+    examples = read(models / "classifier", tmp_path / name, limit=5, seed=seed)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    numbers = selected(range(600), Dataset(limit=5, seed=seed))
+    assert examples.inputs == [(frame.text[n],) for n in numbers]
+    assert peak < (tmp_path / name).stat().st_size / 3
+
+
+def followed(message, tmp_path):
+    """The labels that the advice in a message gives, once pasted into a shell."""
+    (override,) = shlex.split(message[message.index("'dataset.labels=") :].removesuffix("."))
+    return compose(["model.source=m", override], tmp_path)[0].dataset.labels
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (["TRUE", "FALSE"], [1, 0]),
+        (["1", "2", "3"], [0, 1, 2]),
+        (["3", "1.0"], [2, 0]),
+        (["-1", "0", "1"], [0, 1, 2]),
+        (["it's: {a, b}", "null", "好"], [0, 1, 2]),
+        (["dog", "cat"], [1, 0]),
+    ],
+)
+def test_following_the_advice_for_labels_gives_the_right_classes(models, tmp_path, written, meant):
+    pandas.DataFrame({"text": "a", "label": written}).to_csv(path := tmp_path / "a.csv")
+    task = load_task(models / "classifier")
+    task.class_names = ["tabby", "dog", "sea lion"]
+    with pytest.raises(InputError) as refusal:
+        task.read(Dataset(path=str(path)))
+    labels = followed(str(refusal.value), tmp_path)
+    assert task.read(Dataset(path=str(path), labels=labels)).labels == meant
+
+
+def test_labels_that_may_count_from_one_are_noted(models, tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,label\na,1\nb,2\n")
+    task = load_task(models / "classifier")
+    task.class_names = ["bad", "fine", "good"]
+    (note,) = task.read(Dataset(path=str(path))).notes
+    examples = task.read(Dataset(path=str(path), labels=followed(note, tmp_path)))
+    assert (examples.labels, examples.notes) == ([0, 1], ())
+
+
+def test_following_the_advice_for_entities_maps_them_all(models, tmp_path):
+    (path := tmp_path / "a.conll").write_text("rome B-CITY\nfilm B-ŒUVRE\n\nwho B-NULL\n")
+    with pytest.raises(InputError) as refusal:
+        read(models / "tagger", path, labels={"CITY": "LOC"})
+    labels = followed(str(refusal.value), tmp_path)
+    assert read(models / "tagger", path, labels=labels).labels == [[("LOC", 0, 0)], []]

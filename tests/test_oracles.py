@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,17 @@ def test_published_models_answer_so_once_they_are_shipped(saved, sweep, tmp_path
     rank = infersweep.load(tmp_path / "reranker/onnxruntime")
     ours = [rank(*pair)[0]["score"] for pair in PAIRS]
     np.testing.assert_allclose(ours, expected(saved / "reranker"), atol=1e-3)
+
+
+@each_tokenizer
+def test_texts_are_cut_as_the_tokenizer_cuts_them(saved, kind):
+    pipeline = pipeline_of(load_task(saved / f"{kind}-embedder"), (1, 512))
+    cases = [*PAIRS, (LONG, LONG), (LONG + " More.", LONG), (LONG,), ("", "one"), ("",)]
+    for limit, texts in product([16, 17, 512], cases):
+        pipeline.limit = limit
+        theirs = pipeline.tokenize(*texts, truncation=True, max_length=limit)
+        ours = pipeline.arrays(pipeline.fitted(*texts)[0])
+        assert {name: ours[name].tolist() for name in theirs} == dict(theirs)
 
 
 LONGEST_PAIR = """

@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import shutil
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -12,13 +13,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import spearmanr
 
+from infersweep.errors import InputError
 from infersweep.manifest import ImageRecipe
 from infersweep.serving.host import hiding, meets
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.spans import spans
 from infersweep.serving.tensors import RefusedError, TensorSpec
 from test_data import load_task, read
-from tiny_models import graph
+from tiny_models import WORDS, graph
 
 
 class Recorder:
@@ -159,3 +161,118 @@ def test_what_a_cpu_needs():
     needs = ["avx2", "avx_vnni or avx512_vnni", "no avx512f", "no avx2"]
     assert [meets({"avx2", "avx512_vnni"}, need) for need in needs] == [True, True, True, False]
     assert not meets({"avx2"}, needs[1])
+
+
+@given(st.integers(0, 30), st.integers(0, 30), st.integers(4, 20), st.booleans())
+def test_a_pair_is_cut_as_the_tokenizer_cuts_it(models, first, second, limit, from_left):
+    pipeline = pipeline_of(load_task(models / "classifier"), (1, limit))
+    pipeline.tokenizer.truncation_side = "left" if from_left else "right"
+    words = WORDS.split() * 2
+    pair = " ".join(words[:first]), " ".join(words[3 : 3 + second])
+    (row,), theirs = (
+        pipeline.encode(pair),
+        pipeline.tokenizer(*pair, truncation=True, max_length=limit),
+    )
+    assert {name: row.arrays[name].tolist() for name in theirs} == dict(theirs)
+    assert row.context == len(pipeline.tokenizer(*pair)["input_ids"])
+
+
+@pytest.mark.parametrize("model", ["classifier", "embedder", "tagger", "answerer"])
+def test_a_lone_surrogate_is_refused_by_name(models, model):
+    with pytest.raises(RefusedError, match=r"character 2 .*ud83d.*lone surrogate"):
+        pipeline_of(load_task(models / model), (1, 8)).example("a\ud83d", "b")
+
+
+def test_the_options_of_an_old_export_still_serve(models):
+    task = load_task(models / "embedder")
+    old = {"trusted": False, "pads": True, "pad_id": 0, "segments": True, "normalise": False}
+    task.options = lambda: old | {"pooling": ["max_tokens", "cls_token"]}
+    session = Recorder(lambda feed: {"last_hidden_state": np.arange(1.0, 4).reshape(1, 3, 1)})
+    assert next(pipeline_of(task, (1, 8)).predict(session, [("good",)])).answer == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("changes", "timed", "served"),
+    [
+        ({}, 64, 64),
+        ({"sentence_bert_config.json": {"max_seq_length": 20}}, 20, 20),
+        ({"sentence_bert_config.json": {"max_seq_length": 99}}, 64, 64),
+        ({"config.json": {"max_position_embeddings": None}}, 128, 128),
+        (
+            {
+                "config.json": {"max_position_embeddings": -1},
+                "tokenizer_config.json": {"model_max_length": 300},
+            },
+            128,
+            300,
+        ),
+    ],
+)
+def test_the_length_that_is_served_is_the_owners(models, tmp_path, changes, timed, served):
+    folder = shutil.copytree(models / "embedder", tmp_path / "model")
+    for name, settings in changes.items():
+        before = json.loads(file.read_text()) if (file := folder / name).exists() else {}
+        file.write_text(json.dumps(before | settings))
+    (shapes,) = (task := load_task(folder)).gears({})
+    assert (shapes["input_ids"][1], task.served_shapes(shapes)["input_ids"][1]) == (timed, served)
+
+
+def test_a_dense_module_is_refused_unless_the_graph_holds_it(models, tmp_path):
+    folder = shutil.copytree(models / "embedder", tmp_path / "model")
+    modules = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    text = """(int64[N, L] input_ids) => (float[N, L, 2] states, float[N, 2] sentence_embedding) {
+        states = Gather(t, input_ids) \n sentence_embedding = ReduceMax<keepdims=0>(states, a) }"""
+    onnx.save(graph(text, t=(30, 2), a=[1]), folder / "model.onnx")
+    assert "needs a Dense module" in load_task(folder).only_arrays
+    assert not (task := load_task(folder / "model.onnx")).only_arrays
+    session = Recorder(lambda feed: {"sentence_embedding": np.array([[3.0, 4]])}, ["input_ids"])
+    assert next(pipeline_of(task, (1, 8)).predict(session, [("good",)])).answer == [3, 4]
+
+
+@pytest.mark.skipif(bool(find_spec("sentencepiece")), reason="sentencepiece is installed")
+def test_a_tokenizer_that_is_only_a_model_file_names_its_package(models, tmp_path):
+    (tmp_path / "sentencepiece.bpe.model").write_bytes(b"\n")
+    (tmp_path / "config.json").write_text('{"model_type": "xlm-roberta"}')
+    task = load_task(models / "classifier", tokenizer=str(tmp_path))
+    with pytest.raises(InputError, match="pip install sentencepiece"):
+        task.require_pipeline()
+    with pytest.raises(RefusedError, match="pip install sentencepiece"):
+        pipeline_of(task, (1, 8))
+
+
+GREYS = np.arange(0, 256, 4, np.uint8).reshape(8, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "image"),
+    [
+        ("a.png", Image.fromarray(GREYS * np.uint16(257))),
+        ("a.pgm", Image.fromarray(GREYS * np.uint16(257))),
+        ("a.tiff", Image.fromarray((GREYS * np.uint16(257)).astype(">u2"))),
+        ("a.tiff", Image.fromarray(GREYS.astype(np.int32))),
+        ("a.tiff", Image.fromarray(GREYS / np.float32(255))),
+        ("a.tiff", Image.fromarray(GREYS).convert("CMYK")),
+        ("a.png", Image.fromarray(GREYS).convert("P")),
+        ("a.png", Image.fromarray(GREYS).convert("LA")),
+    ],
+)
+def test_an_image_reads_alike_in_every_mode(models, tmp_path, name, image):
+    image.save(tmp_path / name)
+    task = load_task(models / "resnet", image=ImageRecipe(mean=0, std=1))
+    (row,) = pipeline_of(task, (1, 3, 8, 8)).encode(tmp_path / name)
+    np.testing.assert_allclose(row.arrays["pixel_values"] * 255, [GREYS] * 3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (GREYS * np.float32(10), "from 0 to 2520, and it does not say which value is white"),
+        (np.dstack([GREYS * 0] * 3 + [GREYS]), "only in its transparency"),
+    ],
+)
+def test_an_image_that_would_be_blank_is_named_before_any_work(models, tmp_path, pixels, message):
+    (tmp_path / "dog").mkdir()
+    Image.fromarray(pixels).save(tmp_path / "dog/a.tiff")
+    with pytest.raises(InputError, match=rf"a\.tiff: .*{message}"):
+        read(models / "resnet", tmp_path)

@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,10 @@ def refuse_onnx_only(name: str, commit: str) -> None:
 
 
 def has_pickled_weights(name: str, commit: str) -> bool:
-    return any(file.endswith(".bin") for file in _file_names(name, commit))
+    """And no safe ones: most older models have both."""
+    files = _file_names(name, commit)
+    is_safe = any(fnmatch(file, "model*.safetensors") for file in files)
+    return not is_safe and any(fnmatch(file, "pytorch_model*.bin") for file in files)
 
 
 def _file_names(name: str, commit: str) -> list[str]:

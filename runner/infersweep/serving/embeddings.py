@@ -59,4 +59,4 @@ class Embedder(Text):
 
 
 def _unit(vector: NDArray[Any]) -> NDArray[Any]:
-    return vector / (np.linalg.norm(vector) or 1)
+    return np.asarray(vector / (np.linalg.norm(vector) or 1))

@@ -28,16 +28,13 @@ class Text(Pipeline):
     def __init__(self, folder: Path, setup: Setup, **tokenizer_options: Any) -> None:
         super().__init__(folder, setup)
         self.limit = setup.shape[1]
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=self.options["trusted"], **tokenizer_options
+        if self.options.get("sentencepiece") and not find_spec("sentencepiece"):
+            raise RefusedError(
+                "The tokenizer is a SentencePiece file: pip install sentencepiece protobuf"
             )
-        except (ImportError, ValueError):
-            if self.options.get("sentencepiece") and not find_spec("sentencepiece"):
-                raise RefusedError(
-                    "The tokenizer is a SentencePiece file: pip install sentencepiece protobuf"
-                ) from None
-            raise
+        self.tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=self.options["trusted"], **tokenizer_options
+        )
         if self.needs_offsets and not self.tokenizer.is_fast:
             raise RefusedError(
                 f"{type(self.tokenizer).__name__} does not say where in a text its tokens lie. "
@@ -66,30 +63,32 @@ class Text(Pipeline):
 
     def fitted(self, *texts: Any, **options: Any) -> tuple[Any, int]:
         """The encoding, cut to the limit, and its length before the cut."""
-        if len(texts) == 2 and self.tokenizer.is_fast:
-            return self._fitted_pair(texts)
+        if self.tokenizer.is_fast and not self.needs_offsets:
+            return self._fitted_ids(texts[0], *filter(None, texts[1:]))  # "" makes no pair
         encoding = self.tokenize(*texts, **options)
         if (length := len(encoding["input_ids"])) > self.limit:
             encoding = self.tokenize(*texts, truncation=True, max_length=self.limit, **options)
         return encoding, length
 
-    def _fitted_pair(self, texts: Sequence[str]) -> tuple[Any, int]:
+    def _fitted_ids(self, *texts: str) -> tuple[Any, int]:
         """As `longest_first`, which would also join each part cut from a text to the other's."""
-        sides = [self._cut(self.bare(text), self.limit) for text in texts]
-        (first, one), (second, other) = sides
-        room = max(0, self.limit - (special := self.tokenizer.num_special_tokens_to_add(pair=True)))
-        shorter = min(one, other, room // 2)
-        kept = room - shorter if one > other else shorter
-        pair = self._cut(first, kept)[0], self._cut(second, room - kept)[0]
-        joined = self.tokenizer.backend_tokenizer.post_process(*pair)
+        special = self.tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
+        room = max(0, self.limit - special)
+        sides, counts = zip(*(self._cut(self.bare(text), room) for text in texts), strict=True)
+        if len(sides) == 2:
+            shorter = min(*counts, room // 2)
+            first = room - shorter if counts[0] > counts[1] else shorter
+            self._cut(sides[0], first)
+            self._cut(sides[1], room - first)
+        joined = self.tokenizer.backend_tokenizer.post_process(*sides)
         encoding = {"input_ids": joined.ids}
         is_usual = "token_type_ids" in self.tokenizer.model_input_names
         if is_usual if self.options["segments"] is None else self.options["segments"]:
             encoding["token_type_ids"] = joined.type_ids
-        return encoding, one + other + special
+        return encoding, sum(counts) + special
 
     def _cut(self, tokens: Any, most: int) -> tuple[Any, int]:
-        """The tokens that are kept, and how many there were."""
+        """Cuts the tokens in place. Gives them, and how many there were."""
         count = len(tokens)
         for length in most + 1, most:  # an encoding holds on to what its last cut took off
             tokens.truncate(length, direction=self.tokenizer.truncation_side)

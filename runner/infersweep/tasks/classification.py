@@ -34,7 +34,9 @@ class Labelled(Task):
     def class_names(self) -> list[str]:
         given, own = self.model.labels, self.source.config.get("id2label") or {}
         if isinstance(given, str):
-            given = tuple(filter(None, map(str.strip, read_lines(Path(given).expanduser()))))
+            file = Path(given).expanduser()
+            if not (given := tuple(filter(None, map(str.strip, read_lines(file))))):
+                raise InputError(f"model.labels: {file} is empty. Write one class a line.")
         count = self.own_class_count()
         if given and count not in (None, len(given)):
             raise InputError(f"model.labels names {len(given)} classes, and the model has {count}.")
@@ -148,7 +150,7 @@ class Classifier(Labelled):
             taken = {min(own) for own in found.values() if len(own) == 1}
             free = [n for n in range(count) if n not in taken] or [0]
         pairs = {**given, **dict(zip(wrong[:MOST_ADVISED], cycle(free)))}
-        return f"Map the labels to names or numbers, and check each pair: {label_map(pairs)}."
+        return f"Correct it, or map the labels to classes. Check each pair: {label_map(pairs)}."
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[int]) -> Grades:
         """Accuracy alone would hide the loss of a rare class, so a variant must keep F1 too."""

@@ -13,6 +13,7 @@ _LAYOUT_SENTENCES = 100
 _CONLL_U_COLUMNS = 10
 _NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U numbers a contraction 1-2, and a gap 1.1
 _COMMENT = re.compile(r"#\s*\w[\w. ]*\s=(\s|$)|# new(doc|par)$|#\s+https?://")
+_ENDS_IN_TAG = re.compile(r'(^|[,;|/])"?(O|[BIES]-\w+)"?$')
 _IN_MISC = re.compile(r"(?:^|\|)(?:ner?|name|ner_tag|named_?entity)=([^|]+)", re.IGNORECASE)
 
 
@@ -24,6 +25,10 @@ def read_conll(path: Path, label_column: str | None, kinds: Collection[str]) -> 
     width, word = max(map(len, lines), default=0), 0
     while lines and all(line[word + 1 :] and _NUMBER.fullmatch(line[word]) for line in lines):
         word += 1  # columns that only count come before the words
+    if width == word + 1 and all(_ENDS_IN_TAG.search(line[word]) for line in lines):
+        raise InputError(
+            f"{path}, line {min(head[0])}: it needs a word, then a space or a tab, then a tag."
+        )
     tag = None
     if label_column != "none" and width > word + 1:
         tag = _tag_column(path, lines, range(word + 1, width), label_column, kinds)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, TextIO
@@ -65,6 +66,7 @@ def json_form(path: Path) -> Literal["list", "lines", "object"]:
     return "lines" if first.rstrip().endswith("}") and second.lstrip()[:1] == "{" else "object"
 
 
+@lru_cache(1024)  # so that records share their keys
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
@@ -177,7 +179,9 @@ def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Rec
     header: Sequence[str] = []
     if lines and not any(fits.values()):
         start = next((index for index, line in enumerate(lines) if line.strip()), 0)
-        if ends_in_number := re.search(r'([\t,;|]) *"?-?\d+([.,]\d+)?"?\s*$', lines[start]):
+        if ends_in_number := re.search(
+            r'([\t,;|]) *"?-?\d+([.,]\d+)?([eE][-+]?\d+)?"?\1*\s*$', lines[start]
+        ):
             header, delimiter = without_header, ends_in_number[1]
         if not header:
             names = re.split(f"[{delimiters}]", lines[start].strip())

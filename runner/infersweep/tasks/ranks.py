@@ -1,5 +1,7 @@
 """Grades models that give a number by how they rank the examples."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +24,7 @@ def scored_examples(table: Table, dataset: Dataset) -> Examples:
     if table.rows[0].label is None:
         return Examples(texts, notes=table.notes)
     scores = [_score(row) for row in table.rows]
+    _refuse_unclear_commas(table.rows)
     if len(set(scores)) < 2:
         raise InputError(f"{dataset.path}: all rows have one score, so they cannot be ranked.")
     return Examples(texts, scores, notes=table.notes)
@@ -37,10 +40,22 @@ def spearman_grades(predictions: Sequence[Prediction], labels: Sequence[float]) 
     return Grades({"spearman": spearman}, {"spearman": scores}, variance=1)
 
 
+def _refuse_unclear_commas(rows: Sequence[Row]) -> None:
+    """Among scores without a comma, 1,250 may be the largest or one of the smallest."""
+    commas = [row for row in rows if "," in str(row.label)]
+    thousands = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+    if 0 < len(commas) < len(rows) and all(thousands.fullmatch(row.label) for row in commas):
+        raise InputError(
+            f"{commas[0].place}: the comma in the score {commas[0].label!r} may mark decimals or "
+            "thousands. Write scores with a decimal point, and no separator for thousands."
+        )
+
+
 def _score(row: Row) -> float:
     text = text_of(row.label, row.place)
+    digits = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     try:
-        if np.isfinite(score := float(text.replace(",", "."))):
+        if np.isfinite(score := float(digits.replace(",", "."))):
             return score
     except ValueError:
         pass

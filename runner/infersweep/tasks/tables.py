@@ -62,7 +62,7 @@ TEXT_COLUMNS = Columns(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     place: str
     inputs: tuple[Any, ...]
@@ -139,7 +139,9 @@ def read_table(dataset: Dataset, columns: Columns) -> Table:
         if all(record.get(name) == "" for _, record in records):
             raise InputError(f"{dataset.path}: the column {name} is empty in every row.")
     rows = []
-    for place, record in records:
+    records.reverse()
+    while records:  # each is freed once its row is made
+        place, record = records.pop()
         for name in (*inputs, *([label] if label else [])):
             if record.get(name) is None:
                 raise InputError(f"{place}: {name} is missing.")
