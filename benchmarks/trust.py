@@ -62,12 +62,15 @@ def main(mode: str, count: str = "40") -> None:
             return sum(any(change.regressed for change in compare(*pair)) for pair in pairs)
 
         print(f"compare failed {regressions()} of {(len(folders) // 2) ** 2} pairs of equal sweeps")
-        for folder, verdict in zip(folders[1::2], verdicts[1::2], strict=True):
-            job = verdict.results[1]
-            metrics = job.metrics | {"latency_p50_ms": job.metrics["latency_p50_ms"] * 1.15}
-            rounds = tuple(ms * 1.15 for ms in job.round_medians_ms)
-            write_result(folder / job.job, job.replace(metrics=metrics, round_medians_ms=rounds))
-        print(f"and {regressions()} once one job's times were scaled by 1.15")
+        for scale in (1.15, 2):
+            for folder, verdict in zip(folders[1::2], verdicts[1::2], strict=True):
+                job = verdict.results[1]
+                metrics = job.metrics | {"latency_p50_ms": job.metrics["latency_p50_ms"] * scale}
+                rounds = tuple(ms * scale for ms in job.round_medians_ms)
+                write_result(
+                    folder / job.job, job.replace(metrics=metrics, round_medians_ms=rounds)
+                )
+            print(f"and {regressions()} once one job's times were scaled by {scale}")
         print(verdicts[0].results[0].cohort.cpu)
 
 

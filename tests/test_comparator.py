@@ -90,6 +90,13 @@ def test_noise_costs_its_share_of_each_parts_variance():
     assert agreement(ours, exact) == pytest.approx(0.99, abs=0.001)
 
 
+def test_one_example_tells_rounding_from_ruin():
+    random = np.random.default_rng(0)
+    logits = random.standard_normal((1, 1, 1000))
+    assert agreement(logits + 0.01 * random.standard_normal(logits.shape), logits) > 0.999
+    assert agreement(np.array([[640.0, 480, 90, 50, 0]]), np.array([[640, 480, 90, 50, 0.9]])) < 0.7
+
+
 def test_a_constant_model_scores_near_zero():
     exact = 0.9 + 0.02 * np.random.default_rng(0).standard_normal(200)
     assert np.mean(number_agreements([0.9] * 200, exact.tolist())) < 0.01

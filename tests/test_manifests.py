@@ -58,6 +58,14 @@ def test_the_command_line_beats_a_files_mappings(tmp_path):
     assert (other.quantization.name, other.quantization.fused) == ("arm64", True)
 
 
+def test_a_label_that_yaml_reads_as_a_boolean_stays_a_label(tmp_path):
+    (tmp_path / "m.yaml").write_text("dataset:\n  labels: {TRUE: 1, FALSE: 0}")
+    assert manifests(f"experiment={tmp_path}/m.yaml")[0].dataset.labels == {
+        "True": "1",
+        "False": "0",
+    }
+
+
 def test_a_presets_name_does_not_stick_to_another_source():
     assert {m.model.name for m in manifests("experiment=resnet50", "model.source=mine")} == {None}
 

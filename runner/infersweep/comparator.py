@@ -204,7 +204,9 @@ class _FloatTally:
             if not count.size:
                 continue
             power, mean = squares / np.maximum(count, 1), total / np.maximum(count, 1)
-            variance = np.where(count < _VALUES_FOR_A_VARIANCE, power, power - mean**2)
+            # A few values may be near zero by chance, so they get some of the other parts' size.
+            by_size = np.maximum(power, min(1, np.median(power)) / np.maximum(count, 1))
+            variance = np.where(count < _VALUES_FOR_A_VARIANCE, by_size, power - mean**2)
             # A part that hardly varies, as a dead feature, is not held to its own tiny spread.
             least = _QUIETEST_PART**2 * min(1, variance.max())
             variance = np.maximum(variance, least + _ROUNDING**2 * power + _NEGLIGIBLE**2)

@@ -38,6 +38,8 @@ Several = Annotated[
 ]
 """A list, or its only item."""
 Names = Several[str]
+Label = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, bool) else x)]
+"""YAML reads TRUE as a boolean."""
 MAX_GEARS, MAX_JOBS = 100, 10_000
 PLACES = {"output_dir", "cache_dir", "mlflow", "report"}
 """Where things are kept and shown: one choice for a sweep, and no part of what a job is."""
@@ -173,7 +175,7 @@ class Data(Record):
 
 class Dataset(Data):
     label_column: str | None = None
-    labels: dict[str, str] | None = None
+    labels: dict[Label, Label] | None = None
 
 
 class Goal(Record):
