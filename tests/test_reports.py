@@ -55,6 +55,29 @@ def test_compare(tmp_path, capsys, new, status, verdict):
     assert verdict in capsys.readouterr().out.splitlines()[3]
 
 
+@pytest.mark.parametrize(
+    ("base", "x", "handover", "status"),
+    [(1.15, 1.15, 4, 0), (2, 2, 4, 1), (1.9, 1.9, 12, 0), (1.9, 3.8, 12, 1), (0.5, 1, 1.3, 1)],
+)
+def test_compare_allows_for_the_drift_that_unchanged_jobs_show(tmp_path, base, x, handover, status):
+    old = saved(
+        tmp_path / "old", *(result(job, 5, round_handovers_us=[4] * 3) for job in ("base", "x"))
+    )
+    new = (
+        result(job, 5 * n, round_handovers_us=[handover] * 3)
+        for job, n in (("base", base), ("x", x))
+    )
+    assert main(["compare", old, saved(tmp_path / "new", *new)]) == status
+
+
+def test_compare_goes_by_the_rounds_whose_cores_lay_alike(tmp_path):
+    old = saved(tmp_path / "old", result("base", 5, round_handovers_us=[4] * 3))
+    for ms, status in [(5, 0), (6, 1)]:
+        rounds = {"round_medians_ms": (ms, ms, 9, 9, 9), "round_handovers_us": (4, 4, 12, 12, 12)}
+        new = saved(tmp_path / str(ms), result("base", 9).replace(**rounds))
+        assert main(["compare", old, new]) == status
+
+
 def test_on_another_cpu_compare_goes_by_the_speedup(tmp_path):
     old = saved(tmp_path / "old", result("base", 10), result("x", 5))
     other = {"cohort": COHORT.replace(cpu="other")}

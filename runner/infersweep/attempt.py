@@ -106,6 +106,7 @@ class Attempt:
             curves=curves,
             round_medians_ms=tuple(median(samples) * 1e3 for samples in rounds),
             busy=round(max(0, fmean([round_.busy for round_ in self.rounds] or [0])), 3),
+            round_handovers_us=tuple(one.handover_seconds * 1e6 for one in self.rounds),
             scoring=self.scoring,
             risk=self.facts.risk,
             doubt=job.task.doubt(job.request.shapes),

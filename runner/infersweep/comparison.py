@@ -1,9 +1,10 @@
 """Sets two sweeps side by side, and finds the regressions."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from infersweep import stats
 from infersweep.errors import InputError
@@ -13,6 +14,8 @@ MAX_SLOWDOWN, MAX_LOSS = 0.08, 0.002
 INCONCLUSIVE = "inconclusive"
 _HIDDEN_SLOWDOWN = 1.8
 """Rounds so noisy that they could hide a job that is this much slower prove nothing."""
+_USUAL_DRIFT = 1.25
+_MOVED_CORES = 1.5  # times the handover: less is that measure's own noise
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,25 @@ def compare(
             f"{old_folder} and {new_folder} have no job in common: their models, shapes, threads, "
             "scopes, data or variants differ. Run both with the same overrides."
         )
-    unfinished, changes = read_sweep(new_folder).jobs.keys() - {new.job for new in news}, []
+    for place, old in enumerate(olds):
+        if old.job in pairs:
+            olds[place], pairs[old.job] = _like_rounds(old, pairs[old.job])
+    before, after = read_sweep(old_folder).jobs, read_sweep(new_folder).jobs
+    unfinished, changes = after.keys() - {new.job for new in news}, []
+    unchanged = {
+        old.job: _ratio(old, new)
+        for old in olds
+        if (new := pairs.get(old.job))
+        and old.timed
+        and new.timed
+        and _machine(old) == _machine(new)
+        if before[old.job] and before[old.job] == after[new.job]
+    }
     for old in olds:
         if new := pairs.get(old.job):
-            problems = list(_problems(old, new, max_slowdown, max_loss))
+            problems = list(
+                _problems(old, new, _drift(old, new, unchanged), max_slowdown, max_loss)
+            )
             words = problems or [_outcome(old, new, max_slowdown)]
             changes.append(
                 Change(old, new, ", ".join([*words, *_remarks(old, new)]), bool(problems))
@@ -105,19 +123,58 @@ def _contents(result: Result) -> object:
     return _content(result, "model"), _content(result, "data")
 
 
-def _problems(old: Result, new: Result, max_slowdown: float, max_loss: float) -> Iterator[str]:
+def _like_rounds(old: Result, new: Result) -> tuple[Result, Result]:
+    """If the cores moved between rounds, it keeps those in the placement that both runs had."""
+
+    def near(result: Result, handover: float) -> Result:
+        rounds = zip(result.round_medians_ms, result.round_handovers_us, strict=False)
+        kept = [(ms, us) for ms, us in rounds if max(us / handover, handover / us) < _MOVED_CORES]
+        if len(kept) == len(result.round_medians_ms):
+            return result
+        times, handovers = [ms for ms, _ in kept], [us for _, us in kept]
+        metrics = result.metrics | {"latency_p50_ms": median(times or [0])}
+        return result.replace(round_medians_ms=times, round_handovers_us=handovers, metrics=metrics)
+
+    def fewest(pair: tuple[Result, Result]) -> int:
+        return min(len(result.round_medians_ms) for result in pair)
+
+    placements = old.round_handovers_us if _machine(old) == _machine(new) else ()
+    best = max(((near(old, us), near(new, us)) for us in placements), key=fewest, default=None)
+    return best if best and fewest(best) >= 2 else (old, new)
+
+
+def _drift(old: Result, new: Result, unchanged: Mapping[str, float]) -> tuple[float, float]:
+    """The least and the most by which the machine itself may have become slower.
+
+    A job whose model, settings, code and libraries are `unchanged` measures just that.
+    """
+    if _machine(old) != _machine(new):
+        return 1, 1
+    before, after = old.round_handovers_us, new.round_handovers_us
+    moved = median(after) / median(before) if before and after else 1
+    least, most = sorted([1, moved if max(moved, 1 / moved) > _MOVED_CORES else 1])
+    if others := [ratio for job, ratio in unchanged.items() if job != old.job]:
+        seen = min(max(median(others), least / _USUAL_DRIFT), most * _USUAL_DRIFT)
+        return seen if old.job in unchanged else min(1, seen), max(1, seen)
+    return most if old.job in unchanged else least, most
+
+
+def _problems(
+    old: Result, new: Result, drift: tuple[float, float], max_slowdown: float, max_loss: float
+) -> Iterator[str]:
     if old.status != "ok":
         return
     if new.status != "ok":
         yield f"stopped working ({new.status}): {new.reason}"
         return
     ratio, (low, high) = _ratio(old, new), _ratio_bounds(old, new)
+    worst = max(ratio, high) / drift[0]
     if _machine(old) != _machine(new) and not (old.timed and new.timed):
         yield f"{INCONCLUSIVE}: another machine, and no baseline beside it"
-    elif ratio > 1 + max_slowdown and low > 1:
+    elif ratio / drift[1] > 1 + max_slowdown and low / drift[1] > 1:
         yield "slower"
-    elif max(ratio, high) > max(_HIDDEN_SLOWDOWN, 1 + max_slowdown):
-        yield f"{INCONCLUSIVE}: it may be {max(ratio, high):.1f}x as slow; raise measure.rounds"
+    elif worst > max(_HIDDEN_SLOWDOWN, 1 + max_slowdown):
+        yield f"{INCONCLUSIVE}: it may be {worst:.1f}x as slow; run again, with more measure.rounds"
     lost = []
     if old.scoring and _content(old, "data") != _content(new, "data"):
         yield f"{INCONCLUSIVE}: scored on other examples"

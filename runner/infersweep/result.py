@@ -72,6 +72,8 @@ class Result(Record):
     """The machine that timed it, if its sweep ran on several."""
     busy: float = 0
     """The share of a core that other processes took while it was timed."""
+    round_handovers_us: tuple[float, ...] = ()
+    """What it took before each round to pass 256 kB from one of its cores to another."""
     scoring: Scoring | None = None
     risk: str = ""
     doubt: str = ""

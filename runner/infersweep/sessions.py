@@ -5,10 +5,12 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from math import ceil
 from os import sched_setaffinity
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -28,7 +30,7 @@ from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
 from infersweep.spreadsheet import write_table
 from infersweep.steps import Facts
 from infersweep.tasks.base import Examples, Grades, Task
-from infersweep.timing import model_call, pin_threads, time_turn
+from infersweep.timing import model_call, pin_threads, time_calls, time_turn
 
 MIN_CALLS = 30
 PROFILED_SECONDS = 1
@@ -135,6 +137,7 @@ class Turn:
 @dataclass(frozen=True)
 class Round:
     load_seconds: float
+    handover_seconds: float
     samples: list[float]
     busy: float
     """The share of a core that other processes took meanwhile."""
@@ -150,10 +153,24 @@ def time_round(
     pipeline: type[Pipeline] | None = None,
 ) -> list[Round]:
     """Times jobs that share an artifact, and so share its load."""
-    began = perf_counter()
+    handover, began = _handover_seconds(cores), perf_counter()
     session = open_session(loader, artifact, cores)
     seconds = session.load_seconds if isinstance(session, GuestSession) else perf_counter() - began
-    return [Round(seconds, *_time(session, task, pipeline, turn, cores)) for turn in turns]
+    return [
+        Round(seconds, handover, *_time(session, task, pipeline, turn, cores)) for turn in turns
+    ]
+
+
+def _handover_seconds(cores: Sequence[int]) -> float:
+    """How long one core takes to get a buffer that another has written.
+
+    A hypervisor moves virtual cores between dies, which can triple this and double a latency.
+    """
+    buffer, seconds = np.zeros(65_536, np.float32), []
+    for core in islice(cycle((cores[0], cores[-1])), 15):
+        sched_setaffinity(0, {core})
+        seconds += time_calls(partial(np.add, buffer, 1, out=buffer), 0, at_least=1)
+    return median(seconds)
 
 
 def _time(
