@@ -14,8 +14,7 @@ MAX_SLOWDOWN, MAX_LOSS = 0.08, 0.002
 INCONCLUSIVE = "inconclusive"
 _HIDDEN_SLOWDOWN = 1.8
 """Rounds so noisy that they could hide a job that is this much slower prove nothing."""
-_USUAL_DRIFT = 1.25
-_MOVED_CORES = 1.5  # times the handover: less is that measure's own noise
+_USUAL_DRIFT = 1.5
 
 
 @dataclass(frozen=True)
@@ -124,11 +123,11 @@ def _contents(result: Result) -> object:
 
 
 def _like_rounds(old: Result, new: Result) -> tuple[Result, Result]:
-    """If the cores moved between rounds, it keeps those in the placement that both runs had."""
+    """If the cores moved between rounds, it keeps those of one placement that both runs had."""
 
     def near(result: Result, handover: float) -> Result:
         rounds = zip(result.round_medians_ms, result.round_handovers_us, strict=False)
-        kept = [(ms, us) for ms, us in rounds if max(us / handover, handover / us) < _MOVED_CORES]
+        kept = [(ms, us) for ms, us in rounds if stats.same_placement(us, handover)]
         if len(kept) == len(result.round_medians_ms):
             return result
         times, handovers = [ms for ms, _ in kept], [us for _, us in kept]
@@ -150,11 +149,11 @@ def _drift(old: Result, new: Result, unchanged: Mapping[str, float]) -> tuple[fl
     """
     if _machine(old) != _machine(new):
         return 1, 1
-    before, after = old.round_handovers_us, new.round_handovers_us
-    moved = median(after) / median(before) if before and after else 1
-    least, most = sorted([1, moved if max(moved, 1 / moved) > _MOVED_CORES else 1])
+    before, after = (median([*filter(None, r.round_handovers_us)] or [0]) for r in (old, new))
+    has_moved = before and after and not stats.same_placement(before, after)
+    least, most = sorted([1, after / before if has_moved else 1])
     if others := [ratio for job, ratio in unchanged.items() if job != old.job]:
-        seen = min(max(median(others), least / _USUAL_DRIFT), most * _USUAL_DRIFT)
+        seen = min(max(median(others), min(least, 1 / _USUAL_DRIFT)), max(most, _USUAL_DRIFT))
         return seen if old.job in unchanged else min(1, seen), max(1, seen)
     return most if old.job in unchanged else least, most
 

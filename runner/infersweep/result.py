@@ -73,7 +73,7 @@ class Result(Record):
     busy: float = 0
     """The share of a core that other processes took while it was timed."""
     round_handovers_us: tuple[float, ...] = ()
-    """What it took before each round to pass 256 kB from one of its cores to another."""
+    """What it took in each round to pass 256 kB between its cores; 0 if that changed meanwhile."""
     scoring: Scoring | None = None
     risk: str = ""
     doubt: str = ""

@@ -28,6 +28,7 @@ from infersweep.serving.guest import peak_memory_mb
 from infersweep.serving.pipeline import ANY_SIZE, Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
 from infersweep.spreadsheet import write_table
+from infersweep.stats import same_placement
 from infersweep.steps import Facts
 from infersweep.tasks.base import Examples, Grades, Task
 from infersweep.timing import model_call, pin_threads, time_calls, time_turn
@@ -138,6 +139,7 @@ class Turn:
 class Round:
     load_seconds: float
     handover_seconds: float
+    """0 if the cores were moved meanwhile."""
     samples: list[float]
     busy: float
     """The share of a core that other processes took meanwhile."""
@@ -156,9 +158,9 @@ def time_round(
     handover, began = _handover_seconds(cores), perf_counter()
     session = open_session(loader, artifact, cores)
     seconds = session.load_seconds if isinstance(session, GuestSession) else perf_counter() - began
-    return [
-        Round(seconds, handover, *_time(session, task, pipeline, turn, cores)) for turn in turns
-    ]
+    timed = [_time(session, task, pipeline, turn, cores) for turn in turns]
+    handover *= same_placement(handover, _handover_seconds(cores))
+    return [Round(seconds, handover, *own) for own in timed]
 
 
 def _handover_seconds(cores: Sequence[int]) -> float:

@@ -44,6 +44,11 @@ def unpaired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[floa
     return float(low), float(high)
 
 
+def same_placement(handover: float, other: float) -> bool:
+    """Whether two times to pass data between cores differ only by noise. 0 is unknown."""
+    return max(handover, other) < 1.5 * min(handover, other)
+
+
 def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> dict[str, float]:
     """The ratio of mean scores on the same examples, with a paired (delta method) interval.
 
