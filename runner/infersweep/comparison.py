@@ -167,7 +167,8 @@ def _problems(
         yield f"stopped working ({new.status}): {new.reason}"
         return
     ratio, (low, high) = _ratio(old, new), _ratio_bounds(old, new)
-    worst = max(ratio, high) / drift[0]
+    # No allowance for drift explains a doubling away.
+    worst = max(ratio, max(ratio, high) / drift[0])
     if _machine(old) != _machine(new) and not (old.timed and new.timed):
         yield f"{INCONCLUSIVE}: another machine, and no baseline beside it"
     elif ratio / drift[1] > 1 + max_slowdown and low / drift[1] > 1:
