@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from infersweep.machine import this_cpu
+from infersweep.base.hardware import this_cpu
 
 DATA = Path(os.environ["INFERSWEEP_TEST_DATA"])
 MNIST, LARGE = DATA / "onnx/mnist-8/model.onnx", "large/onnxruntime/convert/model.onnx"

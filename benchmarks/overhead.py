@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import infersweep
-from infersweep.compose import compose
-from infersweep.machine import choose_cores, this_cpu
-from infersweep.plan import plan
-from infersweep.timing import time_calls
+from infersweep.base.hardware import choose_cores, this_cpu
+from infersweep.base.timing import time_calls
+from infersweep.compose.manifests import compose
+from infersweep.plan.jobs import plan
 
 DATA = Path(os.environ["INFERSWEEP_TEST_DATA"])
 THREADS = len(choose_cores(None))
@@ -86,9 +86,9 @@ def backends() -> None:
 
 
 def scoring() -> None:
+    from infersweep.bench.sessions import score
     from infersweep.manifest import Dataset, Model
-    from infersweep.sessions import score
-    from infersweep.source import resolve_source
+    from infersweep.model.source import resolve_source
     from infersweep.tasks import task_for
     from infersweep_onnxruntime.session import OnnxRuntimeSession
 

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import snapshot_download
 
-from infersweep.machine import this_cpu
+from infersweep.base.hardware import this_cpu
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 STALE_IMPORT = "from optimum.pipelines import ORT_SUPPORTED_TASKS"

@@ -17,14 +17,14 @@ PLUGIN = str(Path(__file__).parent.parent / "tests/plugin")  # the backend that 
 sys.path.insert(0, PLUGIN)
 os.environ["PYTHONPATH"] = os.pathsep.join([PLUGIN, *filter(None, [os.environ.get("PYTHONPATH")])])
 
-from infersweep.comparison import compare  # noqa: E402
-from infersweep.compose import compose  # noqa: E402
-from infersweep.finish import finish  # noqa: E402
-from infersweep.plan import plan  # noqa: E402
-from infersweep.progress import Progress  # noqa: E402
-from infersweep.result import write_result  # noqa: E402
-from infersweep.run import claim_for, run  # noqa: E402
-from infersweep.workers import Workers  # noqa: E402
+from infersweep.base.progress import Progress  # noqa: E402
+from infersweep.compose.manifests import compose  # noqa: E402
+from infersweep.plan.jobs import plan  # noqa: E402
+from infersweep.report.comparison import compare  # noqa: E402
+from infersweep.report.finish import finish  # noqa: E402
+from infersweep.results.records import write_result  # noqa: E402
+from infersweep.run.runner import claim_for, run  # noqa: E402
+from infersweep.workers.pool import Workers  # noqa: E402
 
 
 def neighbour() -> None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from infersweep.backend import installed_backends
-from infersweep.compose import CONF, GROUPS, choices
+from infersweep.compose.manifests import CONF, GROUPS, choices
 from infersweep.manifest import Manifest
 
 PAGE = Path(__file__).with_suffix(".md")

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tiny_models
-from infersweep.compose import compose
-from infersweep.finish import finish
-from infersweep.plan import plan
-from infersweep.progress import Progress
-from infersweep.run import claim_for, run
-from infersweep.workers import QUIET_LIBRARIES, Workers
+from infersweep.base.progress import Progress
+from infersweep.compose.manifests import compose
+from infersweep.plan.jobs import plan
+from infersweep.report.finish import finish
+from infersweep.run.runner import claim_for, run
+from infersweep.workers.pool import QUIET_LIBRARIES, Workers
 
 # The test backend is found as any plugin is: by the entry point beside it.
 PLUGIN = str(Path(__file__).parent / "plugin")

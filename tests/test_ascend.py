@@ -6,10 +6,10 @@ import onnx
 import pytest
 
 from infersweep import InputError
-from infersweep.compose import compose
+from infersweep.compose.manifests import compose
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import PLACES
-from infersweep.plan import plan
+from infersweep.plan.jobs import plan
 from tiny_models import graph
 
 BATCHES = "[ascend_context]\ninput_shape=data:[-1,3,8,8]\ndynamic_dims=[1],[2],[3]\n"

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infersweep import cache, pruning, steps
+from infersweep import cache, steps
+from infersweep.base.digests import digest
+from infersweep.base.hardware import locked
+from infersweep.cache import pruning
 from infersweep.cli import main
-from infersweep.digests import digest
-from infersweep.machine import locked
 from infersweep.steps import Step
-from infersweep.workers import Reply
+from infersweep.workers.pool import Reply
 
 
 def write(out, *, text, before=None):

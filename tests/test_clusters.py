@@ -10,12 +10,12 @@ import pandas
 import pytest
 
 from infersweep import InputError
-from infersweep.cluster.baselines import collect_baseline
-from infersweep.cluster.node import Ticket
-from infersweep.compose import compose
-from infersweep.finish import finish
-from infersweep.plan import plan
-from infersweep.result import read_result, write_result
+from infersweep.compose.manifests import compose
+from infersweep.plan.jobs import plan
+from infersweep.report.finish import finish
+from infersweep.results.records import read_result, write_result
+from infersweep.run.cluster.baselines import collect_baseline
+from infersweep.run.cluster.node import Ticket
 from test_command import COMMAND, infersweep, logged
 
 SAME = ["job", "input_shape", "threads", "cpu", "status", "accuracy", "retention", "meets_goal"]

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from mlflow import MlflowClient
 
-from infersweep.machine import using_machine
-from infersweep.workers import Call
+from infersweep.base.hardware import using_machine
+from infersweep.workers.pool import Call
 from test_sweeps import is_running
 
 COMMAND = [sys.executable, "-m", "infersweep", "-m"]

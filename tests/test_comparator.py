@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
-from infersweep.comparator import distances, losses, mismatch
+from infersweep.tasks.comparator import distances, losses, mismatch
 from infersweep.tasks.metrics import macro_f1_scores, number_agreements
 
 SEEDS = st.integers(0, 9999)

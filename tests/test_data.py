@@ -16,12 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from infersweep.compose import compose
+from infersweep.compose.manifests import compose
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
-from infersweep.source import resolve_source
+from infersweep.model.source import resolve_source
 from infersweep.tasks import task_for
-from infersweep.tasks.tables import selected
+from infersweep.tasks.data.tables import selected
 
 
 def load_task(folder, **keys):
@@ -146,7 +146,7 @@ def test_a_hub_data_set_gives_its_validation_split_or_says_that_it_has_none(tmp_
     script = """if True:
         import datasets
         from infersweep.manifest import Dataset
-        from infersweep.tasks.tables import Columns, read_table
+        from infersweep.tasks.data.tables import Columns, read_table
         kinds = datasets.Features(n=datasets.ClassLabel(names=["no", "yes"]))
         for file, numbers in {"a/train": [0, 0], "a/validation": [1], "b/train": [0]}.items():
             rows = datasets.Dataset.from_dict({"n": numbers}, kinds)

@@ -10,7 +10,7 @@ import pandas
 import pytest
 
 from infersweep import InputError
-from infersweep.gpu import this_gpu
+from infersweep.base.gpu import this_gpu
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnxruntime.session import OnnxRuntimeSession, require_provider
 from test_command import infersweep

@@ -21,7 +21,7 @@ import onnx
 import pytest
 
 import infersweep
-from infersweep.result import read_results
+from infersweep.results.records import read_results
 from test_command import COMMAND, logged
 from tiny_models import graph
 

@@ -11,7 +11,7 @@ import pytest
 
 import infersweep
 from infersweep import shipping
-from infersweep.serving.bridge import GuestError
+from infersweep.serving.remote import GuestError
 
 OTHER = f"backend.python={sys.executable}"
 

@@ -2,11 +2,11 @@ import csv
 
 import pytest
 
-from infersweep.judge import judge, succeeded
+from infersweep.base.spreadsheet import write_table
 from infersweep.manifest import Goal
-from infersweep.result import Cohort, Result, Scoring, Variant
-from infersweep.spreadsheet import write_table
-from infersweep.table import print_verdicts, rows
+from infersweep.report.table import print_verdicts, rows
+from infersweep.results.records import Cohort, Result, Scoring, Variant
+from infersweep.results.verdict import judge, succeeded
 
 COHORT = Cohort(
     model="m", input_shape="1x128", device="cpu", threads=2, scope="model", dataset="d", cpu="c"

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infersweep.compose import choices, compose
+from infersweep.compose.manifests import choices, compose
 from infersweep.errors import InputError
-from infersweep.plan import plan
+from infersweep.model.shapes import parse_shapes
+from infersweep.plan.jobs import plan
 from infersweep.serving.tensors import format_shapes
-from infersweep.shapes import parse_shapes
 
 
 def manifests(*overrides):

@@ -7,12 +7,12 @@ import onnx
 import onnxruntime
 import pytest
 
-from infersweep.compose import compose
+from infersweep.base.hardware import this_cpu
+from infersweep.compose.manifests import compose
 from infersweep.errors import UnsupportedError
-from infersweep.machine import this_cpu
 from infersweep.manifest import Quantization
-from infersweep.plan import plan
-from infersweep.workers import Call
+from infersweep.plan.jobs import plan
+from infersweep.workers.pool import Call
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import calibrate
 from infersweep_onnxruntime.halve import halve

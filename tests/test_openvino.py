@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+from infersweep.base.hardware import this_cpu
 from infersweep.errors import UnsupportedError
-from infersweep.machine import this_cpu
 from infersweep.serving.tensors import RefusedError
 from infersweep_openvino.build import convert, specialise
 from infersweep_openvino.session import OpenVinoSession

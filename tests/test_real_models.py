@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import infersweep
-from infersweep.machine import this_cpu
+from infersweep.base.hardware import this_cpu
 
 pytestmark = pytest.mark.real
 BACKENDS = ("pytorch", "onnxruntime", "tvm")

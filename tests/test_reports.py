@@ -9,7 +9,7 @@ import pytest
 
 from infersweep.cli import main
 from infersweep.report.joining import join
-from infersweep.result import claimed, write_result
+from infersweep.results.records import claimed, write_result
 from test_judge import COHORT, result
 
 

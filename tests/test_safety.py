@@ -10,13 +10,15 @@ from pathlib import Path
 import onnx
 import pytest
 
-from infersweep import InputError, digests, pruning, shipping
-from infersweep import plan as planning
+from infersweep import InputError, shipping
+from infersweep.base import digests
+from infersweep.cache import pruning
 from infersweep.cli import main
-from infersweep.comparison import compare
-from infersweep.finish import finish
-from infersweep.plan import plan
-from infersweep.result import claimed
+from infersweep.plan import jobs as planning
+from infersweep.plan.jobs import plan
+from infersweep.report.comparison import compare
+from infersweep.report.finish import finish
+from infersweep.results.records import claimed
 from test_command import COMMAND
 from test_judge import COHORT, result
 from test_manifests import manifests

@@ -9,8 +9,8 @@ import onnx
 import pytest
 import yaml
 
-from infersweep.plan import plan
-from infersweep.result import read_results
+from infersweep.plan.jobs import plan
+from infersweep.results.records import read_results
 from infersweep.serving.classes import softmax
 from infersweep.tasks.metrics import moved_probability
 from test_command import COMMAND, logged

@@ -16,10 +16,10 @@ from scipy.stats import spearmanr
 import infersweep
 from infersweep import shipping
 from infersweep.cli import main
-from infersweep.compose import compose
+from infersweep.compose.manifests import compose
 from infersweep.errors import InputError
 from infersweep.onnx_file import read_onnx
-from infersweep.plan import plan
+from infersweep.plan.jobs import plan
 from infersweep.serving.tensors import RefusedError
 from tiny_models import graph
 

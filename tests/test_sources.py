@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from infersweep import hub
 from infersweep.errors import InputError
 from infersweep.manifest import Model
-from infersweep.source import resolve_source
+from infersweep.model import hub
+from infersweep.model.source import resolve_source
 
 SEQ2SEQ = {"is_encoder_decoder": True}
 

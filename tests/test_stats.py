@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infersweep import stats
-from infersweep.timing import time_calls, warm_up
+from infersweep.base import stats
+from infersweep.base.timing import time_calls, warm_up
 
 ROUNDS = st.lists(st.lists(st.floats(1e-6, 1), min_size=1, max_size=5), min_size=3, max_size=3)
 

@@ -21,9 +21,9 @@ import pytest
 
 import infersweep
 from infersweep.cli import main
-from infersweep.comparison import compare
+from infersweep.report.comparison import compare
 from infersweep.report.joining import join
-from infersweep.table import rows
+from infersweep.report.table import rows
 from infersweep_tvm.tuning.records import read_trials
 from test_command import infersweep as command
 from test_command import logged

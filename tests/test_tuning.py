@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from infersweep.base.hardware import this_cpu
 from infersweep.errors import InputError, JobError
-from infersweep.machine import this_cpu
 from infersweep.manifest import Tuning
 from infersweep_tvm.kernels.base import grid
 from infersweep_tvm.tuning.records import Machine, Trial, read_trials, write_trials

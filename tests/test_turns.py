@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infersweep import progress, turns
-from infersweep.cluster.node import having_node
+from infersweep.base import progress, turns
+from infersweep.base.turns import turn
+from infersweep.run.cluster.node import having_node
 from infersweep.serving import host
-from infersweep.turns import turn
 
 HOLD = """
 import pathlib, sys, time
-from infersweep.turns import turn
+from infersweep.base.turns import turn
 with turn(pathlib.Path(sys.argv[1]), alone=True):
     print(flush=True)
     time.sleep(60)

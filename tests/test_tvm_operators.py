@@ -5,8 +5,8 @@ import onnx
 import onnxruntime
 import pytest
 
+from infersweep.base.hardware import this_cpu
 from infersweep.errors import UnsupportedError
-from infersweep.machine import this_cpu
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnx.rewrites import make_static
 from infersweep_tvm.build import compile_model

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from infersweep.isolation import isolated
+from infersweep.workers.isolation import isolated
 from infersweep_tvm.library import tvm
 from infersweep_tvm.session import LIBRARY, TvmSession
 from test_tvm_kernels import model_of

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import infersweep
+from infersweep.base.hardware import this_cpu
 from infersweep.errors import InputError
-from infersweep.machine import this_cpu
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.outliers import tame_outliers

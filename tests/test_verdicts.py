@@ -11,11 +11,11 @@ import pytest
 from onnx import TensorProto, helper
 
 import infersweep
-from infersweep.comparator import losses
 from infersweep.errors import InputError
-from infersweep.judge import succeeded
-from infersweep.plan import plan
+from infersweep.plan.jobs import plan
+from infersweep.results.verdict import succeeded
 from infersweep.serving.tensors import RefusedError
+from infersweep.tasks.comparator import losses
 from infersweep_onnxruntime.recipes import Recipe
 from infersweep_onnxruntime.sensitivity import rank_layers
 from test_manifests import manifests

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from infersweep.backend import Options
 from infersweep.manifest import Manifest, UserPath
+from infersweep.model.shapes import OPEN
 from infersweep.serving.tensors import Shape, Shapes, format_shape
-from infersweep.shapes import OPEN
 
 FILE, SECTION = "config.ini", "ascend_context"
 AOE = "subgraph tuning, operator tuning"

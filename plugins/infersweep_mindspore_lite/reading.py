@@ -9,8 +9,8 @@ from typing import Any
 
 from infersweep.errors import InputError, in_brief
 from infersweep.manifest import MAX_GEARS, Manifest
+from infersweep.model.shapes import OPEN, UNNAMED, parse_shapes
 from infersweep.serving.tensors import Shape, Shapes, format_shape
-from infersweep.shapes import OPEN, UNNAMED, parse_shapes
 from infersweep_mindspore_lite.ascend import (
     AOE,
     MODES,

@@ -9,8 +9,8 @@ import onnx
 import onnxruntime
 
 from infersweep.errors import UnsupportedError
+from infersweep.model.source import Source
 from infersweep.onnx_file import tensors, unzip_maps
-from infersweep.source import Source
 from infersweep_onnx import MODEL
 
 OLDEST_OPSET = 7

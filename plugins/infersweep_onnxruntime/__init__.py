@@ -58,7 +58,7 @@ class OnnxRuntime(Backend):
         )
 
     def _search(self, model: Step, request: Request) -> Step:
-        from infersweep.searching import Judge  # it imports the tasks, which --help need not
+        from infersweep.bench.search import Judge  # it imports the tasks, which --help need not
 
         manifest = request.manifest
         goal, on_examples = manifest.goal.min_retention, manifest.measure.scope == "pipeline"

@@ -11,17 +11,17 @@ from pkgutil import resolve_name
 from tempfile import TemporaryDirectory, mkdtemp
 from time import monotonic
 
+from infersweep.base.hardware import Cpu
+from infersweep.base.spreadsheet import write_table
+from infersweep.bench.search import Estimate, Judge
 from infersweep.cache import link_files
-from infersweep.calibration import feeds
 from infersweep.errors import JobError, UnsupportedError
-from infersweep.isolation import isolated, report_progress
-from infersweep.machine import Cpu
 from infersweep.manifest import Quantization
+from infersweep.model.source import Source
 from infersweep.onnx_file import read_onnx
-from infersweep.searching import Estimate, Judge
-from infersweep.source import Source
-from infersweep.spreadsheet import write_table
+from infersweep.plan.calibration import feeds
 from infersweep.steps import Facts
+from infersweep.workers.isolation import isolated, report_progress
 from infersweep_onnx import MODEL
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import OPERATORS

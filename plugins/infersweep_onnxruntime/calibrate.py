@@ -9,10 +9,10 @@ import onnx
 from onnxruntime.quantization import CalibrationMethod
 from onnxruntime.quantization import calibrate as library
 
-from infersweep.calibration import feeds
-from infersweep.isolation import report_progress
 from infersweep.onnx_file import read_onnx
+from infersweep.plan.calibration import feeds
 from infersweep.serving.tensors import Arrays
+from infersweep.workers.isolation import report_progress
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import opset, replace_nodes, rewritten, save
 from infersweep_onnxruntime.outliers import tame_outliers

@@ -5,9 +5,9 @@ from pathlib import Path
 import onnx
 from onnxruntime.transformers.onnx_model import OnnxModel
 
+from infersweep.backend.recipes import halved_only
+from infersweep.base.hardware import Cpu
 from infersweep.errors import UnsupportedError
-from infersweep.lossy import halved_only
-from infersweep.machine import Cpu
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import rewritten, save

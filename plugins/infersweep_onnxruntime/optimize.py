@@ -5,8 +5,8 @@ from pathlib import Path
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_by_fusion
 
-from infersweep.machine import Cpu
-from infersweep.source import Source
+from infersweep.base.hardware import Cpu
+from infersweep.model.source import Source
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save

@@ -11,9 +11,9 @@ import onnx
 from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static, registry
 from onnxruntime.quantization.calibrate import load_tensors_data
 
+from infersweep.backend.recipes import int8_facts
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError, suggest
-from infersweep.lossy import int8_facts
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from infersweep.machine import Cpu
+from infersweep.base.hardware import Cpu
 from infersweep.manifest import Quantization, Record
-from infersweep.source import Source
+from infersweep.model.source import Source
 
 
 class Recipe(Record):

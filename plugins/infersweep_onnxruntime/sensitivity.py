@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from infersweep.isolation import report_progress
 from infersweep.serving.tensors import Arrays
+from infersweep.workers.isolation import report_progress
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import replace_nodes, save
 from infersweep_onnxruntime.session import OnnxRuntimeSession

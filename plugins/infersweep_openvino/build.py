@@ -6,10 +6,10 @@ from pathlib import Path
 
 import onnx
 
+from infersweep.backend.recipes import halved_only
+from infersweep.base.hardware import HALF_PRECISION, Cpu
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
-from infersweep.lossy import halved_only
-from infersweep.machine import HALF_PRECISION, Cpu
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL as ONNX_MODEL

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from infersweep.calibration import feeds
+from infersweep.backend.recipes import int8_facts
 from infersweep.errors import UnsupportedError
-from infersweep.lossy import int8_facts
 from infersweep.manifest import Quantization
+from infersweep.plan.calibration import feeds
 from infersweep.serving.host import hiding
 from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.steps import Facts

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from infersweep.backend.recipes import halved_only
+from infersweep.base.hardware import Cpu
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
-from infersweep.lossy import halved_only
-from infersweep.machine import Cpu
-from infersweep.source import Source
+from infersweep.model.source import Source
 from infersweep.steps import Facts
 from infersweep_pytorch.session import INT8_WEIGHTS, LOADING, from_pretrained, load_model
 

@@ -5,8 +5,8 @@ import shutil
 from typing import ClassVar
 
 from infersweep.backend import Backend, Options, Request
+from infersweep.base.digests import digest
 from infersweep.cache import SEARCHES
-from infersweep.digests import digest
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 from infersweep_onnx import static_model

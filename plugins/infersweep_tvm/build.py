@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx
 
+from infersweep.base.hardware import Cpu
 from infersweep.errors import InfersweepError
-from infersweep.machine import Cpu
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_tvm.assembly import assemble, compile_module

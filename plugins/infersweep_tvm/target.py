@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from infersweep.base.hardware import Cpu
 from infersweep.errors import UnsupportedError, suggest
-from infersweep.machine import Cpu
 from infersweep_tvm.library import tvm
 
 # LLVM's names for what generated code may use, with Linux's names for the same.

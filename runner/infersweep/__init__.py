@@ -10,7 +10,7 @@ from infersweep.errors import InputError
 if TYPE_CHECKING:  # each function imports what it needs, which keeps the command quick
     import pandas
 
-    from infersweep.inspection import Inspection
+    from infersweep.cli.inspection import Inspection
     from infersweep.serving.predictor import Predictor
 
 __all__ = ["InputError", "inspect", "load", "sweep"]
@@ -25,8 +25,8 @@ def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
 
     import pandas
 
-    from infersweep.sweeping import run_sweep
-    from infersweep.table import rows
+    from infersweep.cli.sweeping import run_sweep
+    from infersweep.report.table import rows
 
     if isinstance(overrides, str):
         raise InputError(
@@ -45,7 +45,7 @@ def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
 
 def inspect(model: str | os.PathLike[str]) -> "Inspection":
     """The inputs, outputs, size and operators of a Hub model, a checkpoint or an ONNX file."""
-    from infersweep import inspection
+    from infersweep.cli import inspection
 
     return inspection.inspect(os.fspath(model))
 

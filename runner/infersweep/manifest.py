@@ -22,8 +22,8 @@ from pydantic import (
     model_validator,
 )
 
+from infersweep.base.files import expanded
 from infersweep.errors import InputError, suggest, without_secrets
-from infersweep.files import expanded
 
 UserPath = Annotated[
     Path,

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING
 
 from infersweep import serving
 from infersweep.backend import find_backend
-from infersweep.digests import hash_file
+from infersweep.backend.refusals import install_advice
+from infersweep.base.digests import hash_file
 from infersweep.errors import InputError, listing
-from infersweep.refusals import install_advice
-from infersweep.result import Result, read_result, read_sweep
+from infersweep.model.source import descriptions
+from infersweep.results.records import Result, read_result, read_sweep
 from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, OTHER_PYTHON, Predictor
-from infersweep.source import descriptions
 from infersweep.steps import Facts
 
 if TYPE_CHECKING:
-    from infersweep.plan import Job
+    from infersweep.plan.jobs import Job
 
 PIPELINE = "pipeline"
 _RUN = '''\

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from infersweep.digests import digest, digest_package, library_version
+from infersweep.base.digests import digest, digest_package, library_version
 from infersweep.manifest import Record
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.digests import digest
+from infersweep.base.digests import digest
 from infersweep.serving.tensors import Shape, format_shape
 from infersweep_tvm.code import Buffer, Code, lanes_of
 from infersweep_tvm.kernels.formula import Formula

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from infersweep.base.timing import time_calls
 from infersweep.errors import MismatchError
-from infersweep.isolation import isolated
 from infersweep.manifest import Tuning
-from infersweep.timing import time_calls
+from infersweep.workers.isolation import isolated
 from infersweep_tvm.assembly import PIPELINE
 from infersweep_tvm.kernels.base import Schedule, Weights
 from infersweep_tvm.library import tirx, tvm_ffi

@@ -7,10 +7,10 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from infersweep import stats
-from infersweep.isolation import isolated, report_progress
+from infersweep.base import stats
+from infersweep.base.timing import time_calls
 from infersweep.serving.tensors import Arrays, feed_for
-from infersweep.timing import time_calls
+from infersweep.workers.isolation import isolated, report_progress
 from infersweep_tvm.kernels.base import Schedule
 from infersweep_tvm.profiling import kernel_seconds
 from infersweep_tvm.session import TvmSession

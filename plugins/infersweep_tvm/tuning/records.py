@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import PositiveFloat, ValidationError
 
+from infersweep.base.files import write_whole
 from infersweep.errors import InputError
-from infersweep.files import write_whole
 from infersweep.manifest import Record
 
 RECORDS = "tuning.jsonl"

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 
+from infersweep.base.hardware import Cpu, locked
 from infersweep.cache import link_files
 from infersweep.errors import JobError, listing
-from infersweep.isolation import report_progress
-from infersweep.machine import Cpu, locked
 from infersweep.manifest import Tuning
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts
 from infersweep.tasks.base import Task
+from infersweep.workers.isolation import report_progress
 from infersweep_tvm.assembly import assemble
 from infersweep_tvm.build import read_programs
 from infersweep_tvm.kernels.base import Schedule

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.judge import Verdict, timed_apart
-from infersweep.result import Result
-from infersweep.table import ranked
+from infersweep.report.table import ranked
+from infersweep.results.records import Result
+from infersweep.results.verdict import Verdict, timed_apart
 
 Figure = dict[str, Any]
 _GREEN, _BLUE, _ORANGE, _GREY = "#1a7f37", "#2f6fba", "#c4691a", "#8a919a"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from infersweep.judge import Verdict, judge
-from infersweep.result import read_results
+from infersweep.results.records import read_results
+from infersweep.results.verdict import Verdict, judge
 
 
 def join(sweeps: Sequence[Path]) -> tuple[list[Verdict], dict[str, Path]]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import jinja2
 
-from infersweep import table
+from infersweep.base.files import near, write_whole
 from infersweep.errors import InputError
-from infersweep.files import near, write_whole
-from infersweep.judge import Verdict
+from infersweep.report import table
 from infersweep.report.charts import cohort_charts, shape_charts
-from infersweep.result import CHANGED
+from infersweep.results.records import CHANGED
+from infersweep.results.verdict import Verdict
 
 _MOST_CHANGED, _MOST_SHOWN, _LONGEST_SHOWN = 8, 20, 300
 _SIGN = b"<title>infersweep: "

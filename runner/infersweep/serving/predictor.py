@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.serving.bridge import GuestSession
 from infersweep.serving.host import hiding, require_cpu, usable_cpus
 from infersweep.serving.pipeline import Pipeline, Setup
+from infersweep.serving.remote import GuestSession
 from infersweep.serving.tensors import (
     Arrays,
     RefusedError,

@@ -1,7 +1,7 @@
 """A task says what a model takes, reads examples for it, and grades its predictions."""
 
 from infersweep.manifest import Dataset, Model
-from infersweep.source import Source
+from infersweep.model.source import Source
 from infersweep.tasks.base import Task
 from infersweep.tasks.embeddings import Embeddings
 from infersweep.tasks.image_classification import ImageClassification

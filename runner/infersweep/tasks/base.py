@@ -9,15 +9,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
-from infersweep import shapes as shaping
-from infersweep.comparator import Calls, losses
-from infersweep.digests import digest, digest_files
+from infersweep.base.digests import digest, digest_files
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset, Model
+from infersweep.model import shapes as shaping
+from infersweep.model.source import Source, descriptions
 from infersweep.serving.pipeline import ANY_SIZE, Outputs, Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec
-from infersweep.source import Source, descriptions
-from infersweep.workers import Imported
+from infersweep.tasks.comparator import Calls, losses
+from infersweep.workers.pool import Imported
 
 _CHECKED_EXAMPLES = 12
 

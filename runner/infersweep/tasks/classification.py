@@ -20,10 +20,10 @@ from infersweep.serving.classes import softmax
 from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored, Task
-from infersweep.tasks.formats import NamedNumber, read_lines
-from infersweep.tasks.label_maps import MOST_ADVISED, label_map
+from infersweep.tasks.data.formats import NamedNumber, read_lines
+from infersweep.tasks.data.label_maps import MOST_ADVISED, label_map
+from infersweep.tasks.data.tables import Row, text_of
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability, number_agreements
-from infersweep.tasks.tables import Row, text_of
 
 
 class Labelled(Task):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from infersweep.manifest import Dataset, Model
+from infersweep.model.source import Source
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, TensorSpec
-from infersweep.source import Source
 from infersweep.tasks.base import Examples, Grades, Scored
+from infersweep.tasks.data.tables import read_table
 from infersweep.tasks.metrics import number_agreements
 from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
 from infersweep.tasks.sentence_config import modules_of
-from infersweep.tasks.tables import read_table
 from infersweep.tasks.text import TextTask
 
 _EXAMPLES_FOR_A_CENTRE = 8

@@ -16,13 +16,13 @@ from PIL import Image
 
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset, Model
+from infersweep.model.source import Source
 from infersweep.serving.images import eight_bit, open_image
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
-from infersweep.source import Source
 from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.classification import Classifier
-from infersweep.tasks.tables import Columns, Row, read_table, selected, text_of
+from infersweep.tasks.data.tables import Columns, Row, read_table, selected, text_of
 
 _NAMES = ("image", "img", "image_path", "path", "file", "file_name", "filename")
 _COLUMNS = Columns([[name] for name in _NAMES])

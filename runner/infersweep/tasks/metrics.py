@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.comparator import class_f1s, losses
+from infersweep.tasks.comparator import class_f1s, losses
 
 Found = Sequence[set[tuple[Hashable, ...]]]
 """For each example, a set of items that start with their class."""

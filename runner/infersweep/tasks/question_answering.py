@@ -12,9 +12,9 @@ from infersweep.serving.classes import softmax
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.formats import json_form, read_json
+from infersweep.tasks.data.formats import json_form, read_json
+from infersweep.tasks.data.tables import Columns, Row, Table, read_table, selected, text_of
 from infersweep.tasks.metrics import moved_probability
-from infersweep.tasks.tables import Columns, Row, Table, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["question", "context"]], labels=("answers", "answer"))

@@ -10,7 +10,7 @@ from infersweep.errors import InputError
 from infersweep.manifest import Dataset
 from infersweep.serving.pipeline import Prediction
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.tables import TEXT_COLUMNS, Columns, Row, Table, text_of
+from infersweep.tasks.data.tables import TEXT_COLUMNS, Columns, Row, Table, text_of
 
 SCORED_COLUMNS = Columns(
     TEXT_COLUMNS.inputs,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from infersweep.errors import InputError
-from infersweep.source import Source
+from infersweep.model.source import Source
 
 _POOLS = {
     "cls": "cls_token",

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.comparator import losses
-from infersweep.digests import digest_files
+from infersweep.base.digests import digest_files
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
+from infersweep.model.source import Source
 from infersweep.serving.arrays import Part, rows_of
 from infersweep.serving.tensors import (
     Arrays,
@@ -23,9 +23,9 @@ from infersweep.serving.tensors import (
     format_shapes,
     read_arrays,
 )
-from infersweep.source import Source
 from infersweep.tasks.base import Examples, Grades, Scored, Task
-from infersweep.tasks.tables import selected
+from infersweep.tasks.comparator import losses
+from infersweep.tasks.data.tables import selected
 from infersweep.tasks.text import role_of
 
 _NAME_A_TASK = "To give it texts or images, set model.task, with model.tokenizer or model.image."

@@ -8,8 +8,8 @@ import numpy as np
 
 from infersweep.errors import InputError
 from infersweep.manifest import Model
+from infersweep.model.source import Source, descriptions
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec, format_shapes
-from infersweep.source import Source, descriptions
 from infersweep.tasks.base import Task
 from infersweep.tasks.sentence_config import sentence_config, settings_in
 

@@ -7,8 +7,8 @@ from infersweep.manifest import Dataset
 from infersweep.serving.pipeline import Prediction
 from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.classification import Classifier
+from infersweep.tasks.data.tables import TEXT_COLUMNS, read_table
 from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
-from infersweep.tasks.tables import TEXT_COLUMNS, read_table
 from infersweep.tasks.text import TextTask
 
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}

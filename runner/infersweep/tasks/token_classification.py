@@ -14,11 +14,11 @@ from infersweep.serving.spans import spans
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored
 from infersweep.tasks.classification import Labelled, plain
-from infersweep.tasks.conll import read_conll
-from infersweep.tasks.formats import STRUCTURED
-from infersweep.tasks.label_maps import MOST_ADVISED, label_map
+from infersweep.tasks.data.conll import read_conll
+from infersweep.tasks.data.formats import STRUCTURED
+from infersweep.tasks.data.label_maps import MOST_ADVISED, label_map
+from infersweep.tasks.data.tables import Columns, Row, Table, read_table, selected, text_of
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability
-from infersweep.tasks.tables import Columns, Row, Table, read_table, selected, text_of
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["tokens"], ["words"]], ("ner_tags", "tags", "labels", "ner", "label"))

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.digests import digest
+from infersweep.base.digests import digest
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
+from infersweep.model.source import Source, inferred_task
 from infersweep.serving.tensors import Arrays, Shapes
-from infersweep.source import Source, inferred_task
 from infersweep.tasks.text_classification import TextClassification
 
 CHECKED_STEPS = 20

@@ -1,0 +1,180 @@
+"""What a backend plugin provides, and how the installed ones are found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from pydantic import ConfigDict
+
+from infersweep.backend.targets import Interpreter, environment_python, find_interpreter
+from infersweep.base.digests import library_version
+from infersweep.base.hardware import Cpu
+from infersweep.errors import InputError, UnsupportedError, suggest
+from infersweep.manifest import Manifest, Record
+from infersweep.model.source import Source
+from infersweep.serving.tensors import Shapes
+from infersweep.steps import Step
+
+if TYPE_CHECKING:
+    from infersweep.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a backend may build from."""
+
+    manifest: Manifest
+    task: "Task"
+    shapes: Shapes
+    gears: tuple[Shapes, ...]
+    """All that the artifact must serve, the job's own shapes among them."""
+    calibration: Step | None
+    """Makes a folder of .npz files, each with the inputs of one call."""
+    cpu: Cpu
+    cores: tuple[int, ...]
+    folder: Path
+    """Where the job's artifact will be shown. A long step may write its progress there."""
+
+    @property
+    def source(self) -> Source:
+        return self.task.source
+
+    @property
+    def backend(self) -> "Backend":
+        return find_backend(self.manifest.backend.name)
+
+
+class Options(Record):
+    """A backend's own keys under `backend`. Each defaults to None; --help shows its docstring."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class OperatorTime(NamedTuple):
+    name: str
+    kind: str
+    seconds: float
+    """In one call of the model."""
+
+
+class Backend(ABC):
+    """Builds artifacts and names their session. Its module must not import its library."""
+
+    session: ClassVar[str]
+    """`module:Class` of its Session. Exports copy the module: it may import only its library,
+    NumPy and infersweep.serving. Off the CPU, it also gets the keyword `device`."""
+    profiler: ClassVar[str | None] = None
+    """`module:function`, from (folder, threads, inputs, seconds) to a list of OperatorTime."""
+    worker: ClassVar[str]
+    """Backends of one worker share a process's imports. Libraries that clash need their own."""
+    libraries: ClassVar[tuple[str, ...]]
+    """The distributions that it needs."""
+    runtime: ClassVar[tuple[str, ...]] = ()
+    """Those that the session needs, if not all."""
+    extra: ClassVar[str | None] = None
+    """The extra of infersweep that installs `libraries`."""
+    environment: ClassVar[str | None] = None
+    """If `libraries` cannot live beside ours: the name of the environment that has them."""
+    supports: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """The values that it honours of each setting in PLAIN, where those are not all."""
+    options: ClassVar[type[Record]] = Options
+    fixes_shapes: ClassVar[bool] = False
+    """Whether its artifact serves only the request's gears, and no other shape."""
+    tunes: ClassVar[bool] = False
+    """Whether it reads `tuning`. If not, a sweep over those keys makes one job of it."""
+
+    @abstractmethod
+    def plan(self, request: Request) -> Step:
+        """The last step of the chain that builds the artifact. May raise UnsupportedError."""
+
+    def complete(self, manifest: Manifest) -> Manifest:
+        """Adds what a file of its own says, before jobs are made. May raise InputError."""
+        return manifest
+
+    def settings_files(self, request: Request) -> Mapping[str, str]:
+        """Texts for the job's convert/ folder, which gets them even if nothing can be built."""
+        return {}
+
+    def session_for(self, scope: str) -> str:
+        return self.session
+
+    def runtime_on(self, device: str) -> tuple[str, ...]:
+        return self.runtime or self.libraries
+
+    def offers(self, key: str) -> Sequence[str]:
+        return self.supports.get(key, PLAIN[key])
+
+    def interpreter(self, manifest: Manifest) -> Interpreter | None:
+        """The one that runs its sessions, unless that is ours."""
+        python = manifest.backend.python or environment_python(self.environment)
+        return find_interpreter(python, self.runtime_on(manifest.device)) if python else None
+
+    def versions(self, manifest: Manifest) -> Mapping[str, str | None]:
+        """Of its libraries, where its sessions run."""
+        if interpreter := self.interpreter(manifest):
+            return interpreter.libraries
+        names = *self.libraries, *self.runtime_on(manifest.device)
+        return {name: library_version(name) for name in names}
+
+    def guest_step(self, request: Request, function: str, arguments: Mapping[str, Any]) -> Step:
+        """A step in its `environment`. The function gets its arguments through JSON."""
+        own = {"python": self.interpreter(request.manifest), "function": function, **arguments}
+        return Step("infersweep.backend.targets:run_step", own, self.worker, code=(function,))
+
+    def step(self, function: str, arguments: Mapping[str, Any], **more: Any) -> Step:
+        """A step that uses this backend's worker and libraries."""
+        return Step(function, arguments, self.worker, self.libraries, self.extra, **more)
+
+
+PLAIN: Mapping[str, Sequence[str]] = {
+    "source": ("checkpoint", "onnx"),
+    "optimization": ("none",),
+    "quantization": ("none",),
+    "precision": ("fp32",),
+    "device": ("cpu",),
+    "measure.scope": ("model", "pipeline"),
+}
+
+
+@cache
+def installed_backends() -> dict[str, Backend]:
+    backends: dict[str, Backend] = {}
+    for point in entry_points(group="infersweep.backends"):
+        try:
+            backends[point.name] = point.load()()
+        except Exception as error:  # one broken plugin must not stop the others
+            package = point.dist.name if point.dist else point.module
+            backends[point.name] = _Broken(
+                f"Its plugin cannot be imported ({error}). Mend it with: "
+                f"pip install --force-reinstall {package}"
+            )
+    return backends
+
+
+def backend_options() -> dict[str, str]:
+    """What each key of an installed backend means."""
+    return {
+        key: f"{name}: {field.description or ''}"
+        for name, backend in installed_backends().items()
+        for key, field in backend.options.model_fields.items()
+    }
+
+
+def find_backend(name: str) -> Backend:
+    if name not in installed_backends():
+        raise InputError(f"There is no backend named {name}. {suggest(name, installed_backends())}")
+    return installed_backends()[name]
+
+
+class _Broken(Backend):
+    libraries = ()
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def plan(self, request: Request) -> Step:
+        raise UnsupportedError(self.reason)

@@ -1,0 +1,1 @@
+"""Building blocks that know nothing of models: records, hashes, files, locks and statistics."""

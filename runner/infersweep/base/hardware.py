@@ -1,0 +1,113 @@
+"""This machine's CPU, and who may use it when."""
+
+import fcntl
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from infersweep.base.turns import OnWait, turn
+from infersweep.errors import InputError
+from infersweep.serving.host import (
+    allowed_cpus,
+    cgroup_values,
+    cpu_flags,
+    cpu_info,
+    meets,
+    usable_cpus,
+)
+
+_VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16")
+# What a CPU needs for each, in the form of Facts.cpu_needs.
+FULL_RANGE_INT8 = "avx512_vnni or avx_vnni or aarch64 or arm64"
+HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    architecture: str
+    instruction_sets: tuple[str, ...]
+
+    @property
+    def saturates_int8(self) -> bool:
+        """Without VNNI, x86 adds pairs of int8 products in 16 bits, which full range overflows."""
+        return not self._has(FULL_RANGE_INT8)
+
+    def computes_in(self, precision: str) -> bool:
+        return self._has(HALF_PRECISION[precision])
+
+    def _has(self, need: str) -> bool:
+        return meets({self.architecture, *self.instruction_sets}, need)
+
+
+@cache
+def this_cpu() -> Cpu:
+    info = cpu_info()
+    name = info.get("model name") or f"{platform.machine()} {info.get('CPU part', '')}"
+    if "cpu family" in info:  # hypervisors give many generations one name
+        name += f" (family {info['cpu family']} model {info['model']})"
+    sets = sorted(flag for flag in cpu_flags() if flag.startswith(_VECTOR_SETS))
+    return Cpu(name, platform.machine(), tuple(sets))
+
+
+@cache
+def choose_cores(threads: int | None) -> tuple[int, ...]:
+    """The cores to run on, with hyperthread siblings last."""
+    firsts, siblings = allowed_cpus()
+    if threads and threads > len(firsts + siblings):
+        raise InputError(
+            f"measure.threads={threads}, but this process may use only "
+            f"{len(firsts + siblings)} CPUs."
+        )
+    return (firsts + siblings)[: threads or min(len(firsts), usable_cpus())]
+
+
+def usable_memory() -> float:
+    """In bytes, within the limit of the process's container or Slurm job."""
+    limits = cgroup_values("memory", "memory.max", "memory.limit_in_bytes")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit, *_ in limits if limit.isdigit())])
+
+
+def using_machine(*, alone: bool, on_wait: OnWait | None = None) -> AbstractContextManager[None]:
+    """Work shares the machine and timing has it alone, across all infersweep processes."""
+    return machine_turn("turns", alone=alone, on_wait=on_wait)
+
+
+def machine_turn(
+    name: str, *, alone: bool, on_wait: OnWait | None = None
+) -> AbstractContextManager[None]:
+    folder = Path(f"/tmp/infersweep-{name}")  # not TMPDIR: all users must agree on it
+    if not folder.exists():
+        folder.mkdir(exist_ok=True)
+        with suppress(PermissionError):  # another user has just made it
+            folder.chmod(0o1777)
+    return turn(folder, alone=alone, on_wait=on_wait)
+
+
+@contextmanager
+def locked(folder: Path, *, exclusive: bool = True, wait: bool = True) -> Iterator[None]:
+    """Locks a folder. The kernel lets go when the process ends, however it ends.
+
+    Without `wait`, it raises BlockingIOError if the lock is taken. NFS shares only the locks of
+    files that are open for writing, so the lock is on a file inside.
+    """
+    mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            handle = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:  # its last holder has just removed it
+            continue
+        try:
+            fcntl.flock(handle, mode)
+            if os.fstat(handle).st_nlink:  # else its last holder removed it meanwhile
+                yield
+                return
+        finally:
+            os.close(handle)

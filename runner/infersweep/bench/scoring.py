@@ -1,0 +1,132 @@
+"""The steps that set one artifact's recorded outputs and predictions beside another's."""
+
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from infersweep.base import stats
+from infersweep.bench.recordings import Paired, replay
+from infersweep.bench.sessions import GRADES, PREDICTIONS, VARIES
+from infersweep.errors import Status
+from infersweep.results.records import CHANGED, SCORING, Scoring
+from infersweep.steps import Facts
+from infersweep.tasks import comparator
+from infersweep.tasks.base import Examples, Grades, Scored, Task
+
+
+def check(
+    out: Path,
+    *,
+    ours: Path,
+    exact: Path,
+    required: Collection[str] | None,
+    tolerance: float | None,
+) -> Facts:
+    """If ours cannot pass, it leaves the reason in a file that is named after the status."""
+    calls, reason = Paired(ours, exact, required), ""
+    status: Status = "mismatch"
+    if ours != exact and (exact / VARIES).exists():
+        status = "unsupported"
+        reason = (
+            "The model draws random numbers, so it differs from itself and no variant can be "
+            "checked. Export it with the noise as an input."
+        )
+    elif name := _undefined_output(exact):
+        reason = (
+            f"The source's output {name} is all NaN, so nothing can be checked. Give real inputs, "
+            "as in dataset.path=FILE.npz."
+        )
+    elif ours != exact:
+        varies = "It gives other outputs for the same inputs." * (ours / VARIES).exists()
+        reason = comparator.mismatch(calls, tolerance) or varies
+    if reason:
+        (out / status).write_text(reason, encoding="utf-8")
+    return Facts(metrics=comparator.distances(calls))
+
+
+def _undefined_output(folder: Path) -> str | None:
+    undefined: dict[str, bool] = {}
+    for _, outputs in replay(folder):
+        for name, array in outputs.items():
+            if array.dtype.kind == "f" and array.size:
+                undefined[name] = undefined.get(name, True) and bool(np.isnan(array).all())
+    return next((name for name, is_undefined in undefined.items() if is_undefined), None)
+
+
+def against_baseline(
+    out: Path,
+    *,
+    ours: Path,
+    baseline: Path | None,
+    task: Task,
+    examples: Examples,
+    lossy: bool,
+    padded: bool,
+) -> Facts:
+    """Gives the job's metrics, and saves how it was scored and which answers changed."""
+    predictions, grades = _read(ours)
+    metrics, weakest = dict(grades.metrics), ""
+    lengths = [prediction["length"] for prediction in predictions if prediction["length"]]
+    if lengths:
+        metrics["truncated"] = fmean(prediction["truncated"] for prediction in predictions)
+    if baseline:
+        their_predictions, their_grades = _read(baseline)
+        for name, value in grades.metrics.items():
+            metrics[f"{name}_delta"] = value - their_grades.metrics[name]
+            if their_grades.metrics[name]:
+                metrics[f"{name}_retention"] = value / their_grades.metrics[name]
+        mine, theirs = (
+            [one["answer"] for one in side] for side in (predictions, their_predictions)
+        )
+        agreement = task.agreement(Scored(mine, theirs, Paired(ours, baseline)))
+        metrics |= agreement.metrics
+        if not examples.labels:
+            grades = agreement
+            their_grades = Grades({}, {name: [1.0] * len(mine) for name in agreement.scores})
+        weakest, retention = _retention(grades, their_grades, lossy)
+        most = np.inf if examples.labels else 1.0
+        metrics |= {name: min(most, value) for name, value in retention.items()}
+        changed = list(_changed_answers(task, examples, mine, theirs))
+        about = {"count": len(changed), "of": len(mine), "examples": changed}
+        (out / CHANGED).write_text(json.dumps(about))
+    scoring = Scoring(
+        metric=task.main_metric if examples.labels else "agreement",
+        weakest=weakest,
+        examples=len(predictions),
+        chance=grades.chance,
+        variance=grades.variance,
+        median_length=median(lengths) if lengths else None,
+        padded=bool(lengths) and padded,
+    )
+    (out / SCORING).write_text(scoring.model_dump_json())
+    return Facts(metrics=metrics)
+
+
+def _read(scored: Path) -> tuple[list[dict[str, Any]], Grades]:
+    with (scored / PREDICTIONS).open() as lines:
+        return list(map(json.loads, lines)), Grades(**json.loads((scored / GRADES).read_bytes()))
+
+
+def _retention(ours: Grades, baseline: Grades, lossy: bool) -> tuple[str, dict[str, float]]:
+    """A job must keep each metric that has scores, so the one that it keeps least counts."""
+    each = {n: stats.retention(own, baseline.scores[n], lossy) for n, own in ours.scores.items()}
+    if not (each := {name: interval for name, interval in each.items() if interval}):
+        return "", {}
+    weakest = min(each, key=lambda name: round(each[name]["retention"], 9))
+    return weakest, {key: min(one[key] for one in each.values()) for key in each[weakest]}
+
+
+def _changed_answers(
+    task: Task, examples: Examples, ours: list[Any], baseline: list[Any]
+) -> Iterator[dict[str, Any]]:
+    labels = examples.labels or [None] * len(ours)
+    rows = zip(examples.inputs, ours, baseline, labels, strict=True)
+    for row, (example, mine, theirs, label) in enumerate(rows, 1):
+        if mine != theirs and task.answer_text(mine, example):
+            values = {"answer": mine, "baseline": theirs, "label": label}
+            texts = {k: task.answer_text(v, example) for k, v in values.items() if v is not None}
+            yield {"row": row, "input": task.input_text(example), **texts}

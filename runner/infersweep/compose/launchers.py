@@ -1,0 +1,103 @@
+"""Runs functions through the Hydra launcher that the user chose, each in a launch of its own.
+
+A launch of many gives up at its first dead worker, and loses track of the others.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from infersweep.compose.manifests import own_hydra
+from infersweep.errors import InputError
+
+_MOST_AT_ONCE = 256
+_RAY_DEFAULTS: dict[str, dict[str, object]] = {
+    "init": {
+        # Never start Ray: a new node asks cloud metadata addresses, and reports usage.
+        "address": "auto",
+        "object_store_memory": None,  # the launcher's own default is refused by a running cluster
+        "log_to_driver": False,
+        "logging_level": "error",
+    },
+    "remote": {"scheduling_strategy": "SPREAD"},  # else jobs queue on one node while others idle
+}
+
+
+@dataclass(frozen=True)
+class _Composed:
+    """Stands in for Hydra's loader, which threads cannot share and nodes do not need."""
+
+    config: DictConfig
+
+    def load_sweep_config(self, *_: object) -> DictConfig:
+        return copy.deepcopy(self.config)
+
+
+class Launcher:
+    def __init__(self, config: DictConfig) -> None:
+        self._config, self._lock, settings = config, threading.Lock(), config.hydra.launcher
+        is_local = any(word in settings._target_ for word in ("Local", "Basic", "Joblib"))
+        self.at_once: int = 1 if is_local else settings.get("array_parallelism", _MOST_AT_ONCE)
+        if "ray" in settings:
+            try:
+                self._instance(print).launch([], 0)  # connects, which only one thread may do
+            except ConnectionError:
+                raise InputError(
+                    "Found no Ray cluster. Start one, as with `ray start --head`, or name it in "
+                    "RAY_ADDRESS."
+                ) from None
+
+    def run(self, task: Callable[[DictConfig], None]) -> None:
+        """Waits for it. Raises what it raised, or what the launcher says of its worker."""
+        (ended,) = self._instance(task).launch([[]], 0)
+        _ = ended.return_value
+
+    def _instance(self, task: Callable[[DictConfig], None]) -> Any:
+        with self._lock:
+            config: Any = copy.deepcopy(self._config)
+            loader: Any = _Composed(config)
+            context = HydraContext(config_loader=loader, callbacks=Callbacks(config))
+            return Plugins.instance().instantiate_launcher(context, task, config)
+
+
+@contextmanager
+def launcher_for(asked: DictConfig, logs: Path) -> Iterator[Launcher]:
+    """`asked` is the `hydra` part of the sweep's config.
+
+    Launchers pickle their config and Hydra's state to disk. So they get fresh ones, with none of
+    the user's overrides or manifests, which may hold a password.
+    """
+    with flag_override(asked, "readonly", False):
+        asked.sweep.dir, asked.job.name = str(logs), "infersweep"
+    settings: Any = OmegaConf.to_container(asked.launcher, resolve=True)
+    variables = dict(asked.job.env_set)
+    if "ray" in settings:
+        for part, defaults in _RAY_DEFAULTS.items():
+            given = settings["ray"][part].items()
+            settings["ray"][part] = defaults | {key: v for key, v in given if v is not None}
+    else:  # its jobs inherit these
+        variables = {name: v for name, v in variables.items() if name not in asked.job.env_copy}
+    with own_hydra() as hydra:
+        overrides = ["hydra.sweep.subdir=.", "hydra.output_subdir=null"]
+        config = hydra.compose_config("config", overrides, RunMode.MULTIRUN)
+        with flag_override(config.hydra, ["readonly", "struct"], False):
+            config.hydra.launcher, config.hydra.job.env_set = settings, variables
+            config.hydra.sweep.dir = str(logs)
+        experiments = ConfigStore.instance().repo.pop("experiment")
+        try:
+            yield Launcher(config)
+        finally:
+            ConfigStore.instance().repo["experiment"] = experiments
+    # Not after an interruption: a queued job would hold its node for a minute, waiting for it.
+    for pickled in logs.rglob("*.pkl"):
+        pickled.unlink(missing_ok=True)

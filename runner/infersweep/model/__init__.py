@@ -1,0 +1,1 @@
+"""Finds the model that a manifest names, and the shapes that it can take."""

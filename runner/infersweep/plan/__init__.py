@@ -1,0 +1,1 @@
+"""Turns manifests into jobs, and checks every input before any work starts."""

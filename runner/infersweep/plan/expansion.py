@@ -1,0 +1,152 @@
+"""Says which jobs manifests ask for: one a gear and contender, no repeats, and their baselines."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from infersweep.backend import find_backend, installed_backends
+from infersweep.base.digests import digest
+from infersweep.base.hardware import Cpu
+from infersweep.errors import InputError, listing
+from infersweep.manifest import (
+    MAX_JOBS,
+    PLACES,
+    BackendChoice,
+    Data,
+    Manifest,
+    Quantization,
+    Tuning,
+)
+from infersweep.model.shapes import OPEN, parse_shapes, unmarked_dims
+from infersweep.plan.contenders import contenders, shorter_lengths
+from infersweep.plan.inputs import Inputs
+from infersweep.plan.naming import Searched, job_names, short_names, with_distinct_models
+from infersweep.serving.tensors import Shapes, format_shapes
+from infersweep.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, as far as no machine has a say in it."""
+
+    name: str
+    manifest: Manifest
+    shapes: Shapes
+    gears: tuple[Shapes, ...]
+    dataset: str
+    """What results call its data."""
+    baseline: str
+    """The name of its cohort's baseline job."""
+    requested_by: set[int]
+    """The numbers of the manifests that asked for it. None did, for an added baseline."""
+
+
+def orders(
+    manifests: Sequence[Manifest], inputs: Inputs, searched: Searched, cpu: Cpu | None
+) -> list[Order]:
+    """Each baseline comes before the jobs that it serves. `cpu` is None if it is not known."""
+    for place in PLACES:
+        if any(getattr(manifest, place) != getattr(manifests[0], place) for manifest in manifests):
+            raise InputError(f"A sweep has one {place}; it cannot sweep over several.")
+    unique: dict[str, tuple[Manifest, Shapes, tuple[Shapes, ...]]] = {}
+    baseline_of: dict[str, str] = {}
+    requested_by: dict[str, set[int]] = defaultdict(set)
+    for number, manifest in enumerate(map(_completed, with_distinct_models(manifests, searched))):
+        for variant, shapes, gears in _variants(manifest, inputs.task(manifest), cpu):
+            members = [_settled(member) for member in _with_peers(variant)]
+            keys = list(map(settings_digest, members))
+            for key, member in zip(keys, members, strict=True):
+                unique[key] = member, shapes, gears if member.dynamic_dims else (shapes,)
+            baseline_of |= dict.fromkeys(keys, keys[0])
+            requested_by[keys[-1]].add(number)
+            if len(requested_by) > MAX_JOBS:
+                raise InputError(
+                    f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit."
+                )
+    named = job_names([manifest for manifest, _, _ in unique.values()], searched)
+    names = dict(zip(unique, named, strict=True))
+    data = short_names("dataset.path", (m.dataset.path or "" for m in manifests), searched)
+    return [
+        Order(
+            names[key],
+            *own,
+            data[own[0].dataset.path or ""],
+            names[baseline_of[key]],
+            requested_by[key],
+        )
+        for key, own in unique.items()
+    ]
+
+
+def settings_digest(manifest: Manifest) -> str:
+    return digest(manifest.model_dump(mode="json", exclude=PLACES))
+
+
+def _completed(manifest: Manifest) -> Manifest:
+    """One backend's file may give the shapes for all the backends of a sweep."""
+    for backend in installed_backends().values():
+        if manifest.backend.options.keys() & backend.options.model_fields.keys():
+            manifest = backend.complete(manifest)
+    return manifest
+
+
+def _variants(
+    manifest: Manifest, task: Task, cpu: Cpu | None
+) -> Iterator[tuple[Manifest, Shapes, tuple[Shapes, ...]]]:
+    """One for each gear and contender, with its own shapes and all the gears."""
+    requested = parse_shapes(manifest.input_shape)
+    if is_pipeline := manifest.measure.scope == "pipeline":
+        task.require_pipeline()
+    timed = gears = task.gears(requested, manifest.dynamic_dims)
+    if manifest.dynamic_dims and any(OPEN in shape for shape in requested.values()):
+        manifest = manifest.replace(dynamic_dims=unmarked_dims(task.inputs, gears))
+    if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
+        manifest = manifest.replace(dynamic_dims=shorter_lengths(task, timed[0]))
+        gears = task.gears(requested, manifest.dynamic_dims)
+    usual = _usual_baseline(manifest, task)
+    for shapes in timed:
+        own = manifest.replace(
+            input_shape=format_shapes(shapes), baseline=manifest.baseline or usual
+        )
+        for variant in contenders(own, task, cpu) if own.contenders else [own]:
+            yield variant, shapes, tuple(gears)
+
+
+def _usual_baseline(manifest: Manifest, task: Task) -> str:
+    """The source's own backend, or on a device that it lacks, the first that has it."""
+    reference = manifest.reference[task.source.kind]
+    devices = {n: find_backend(n).offers("device") for n in (reference, *installed_backends())}
+    if able := [name for name, own in devices.items() if manifest.device in own]:
+        return able[0]
+    known = {device for own in devices.values() for device in own}
+    raise InputError(
+        f"No backend has device={manifest.device}; choose from: {listing(sorted(known))}."
+    )
+
+
+def _with_peers(manifest: Manifest) -> list[Manifest]:
+    """Its baseline first, and itself last."""
+    choice, baseline = manifest.backend, manifest.plain(manifest.baseline or "")
+    backend = find_backend(choice.name)
+    if backend.environment and manifest.baseline == choice.name:  # our interpreter cannot run it
+        baseline = baseline.replace(backend=baseline.backend.replace(python=choice.python))
+    offers = {*backend.offers("optimization"), *backend.offers("quantization")}
+    is_search = (manifest.quantization.name, manifest.optimization) == ("auto", "none")
+    if is_search and {"auto", "exact"} <= offers:  # int8 must not get the credit for the rewrites
+        manifest = manifest.replace(optimization="exact")
+        return [baseline, manifest.replace(quantization=Quantization()), manifest]
+    return [baseline, manifest]
+
+
+def _settled(manifest: Manifest) -> Manifest:
+    """Drops what has no effect, so that equal jobs compare equal."""
+    choice, quantization = manifest.backend, manifest.quantization
+    backend = find_backend(choice.name)
+    choice.options_as(backend.options)
+    return manifest.replace(
+        backend=BackendChoice(name=choice.name, python=choice.python, **choice.options),
+        quantization=quantization if quantization.name != "none" else Quantization(),
+        calibration=manifest.calibration if quantization.calibrated else Data(),
+        tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
+        dynamic_dims=manifest.dynamic_dims if backend.fixes_shapes else None,
+    )

@@ -1,0 +1,55 @@
+"""Reads each model and data set of a sweep once."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from infersweep.base.digests import digest
+from infersweep.errors import InputError
+from infersweep.manifest import Dataset, Manifest
+from infersweep.model.source import resolve_source
+from infersweep.serving.tensors import Shapes
+from infersweep.tasks import task_for
+from infersweep.tasks.base import Examples, Task
+
+T = TypeVar("T")
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+
+    def task(self, manifest: Manifest) -> Task:
+        model, dataset = manifest.model, manifest.dataset
+        source = self._once(lambda: resolve_source(model), model)
+        trains = manifest.measure.scope == "training_step"
+        return self._once(lambda: task_for(source, model, dataset, trains), model, dataset, trains)
+
+    def scored(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
+        task = self.task(manifest)
+        return None if task.trains else self._examples(task, manifest.dataset, shapes)
+
+    def held_out(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
+        """For calibration, so without their labels."""
+        given = manifest.calibration
+        columns = given.input_columns or manifest.dataset.input_columns
+        keys = {"input_columns": columns, "split": given.split or "train", "label_column": "none"}
+        try:
+            return self._examples(
+                self.task(manifest), Dataset.model_validate(given.model_dump() | keys), shapes
+            )
+        except InputError as error:
+            message = re.sub(r"dataset\.(?=path|input)", "calibration.", str(error))
+            raise InputError(message) from None
+
+    def _examples(self, task: Task, dataset: Dataset, shapes: Shapes) -> Examples | None:
+        if not dataset.path:
+            return None
+        examples = self._once(lambda: task.read(dataset), task, dataset)
+        return self._once(lambda: task.in_calls(examples, shapes), task, dataset, shapes)
+
+    def _once(self, make: Callable[[], T], *key: object) -> T:
+        if (name := digest(key)) not in self._known:
+            self._known[name] = make()
+        value: T = self._known[name]
+        return value

@@ -1,0 +1,1 @@
+"""What a sweep stores about its jobs, and the verdict that follows from it."""

@@ -1,0 +1,206 @@
+"""A sweep's folder: result.json for each job, and sweep.json, which lists the jobs."""
+
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from infersweep.base.digests import hash_file
+from infersweep.base.files import write_whole
+from infersweep.base.hardware import locked
+from infersweep.errors import InputError, Status
+from infersweep.manifest import Goal, R, Record
+
+FORMAT_VERSION = 2
+PAGE, TABLE, LAUNCHER_LOGS = "report.html", "results.csv", "launcher"
+CHANGED, SCORING = "changed.json", "scoring.json"
+
+
+class Cohort(Record):
+    """What jobs share when they are comparable."""
+
+    model: str
+    input_shape: str
+    device: str
+    threads: int
+    scope: str
+    dataset: str
+    cpu: str
+
+
+class Variant(Record):
+    backend: str
+    optimization: str
+    quantization: str
+    precision: str
+    tuning_trials: int = 0
+
+
+class Scoring(Record):
+    metric: str
+    weakest: str = ""
+    """The metric that the job keeps least of, and that its `retention` is therefore about."""
+    examples: int
+    chance: float
+    """The main metric of a guess."""
+    variance: float | None = None
+    """Of that, for one example. By default it is a coin's."""
+    median_length: float | None
+    padded: bool
+    """Whether the artifact has a fixed length, so that short examples pay for the full one."""
+
+
+class Result(Record):
+    format_version: int = FORMAT_VERSION
+    job: str
+    baseline: str
+    requested: bool
+    cohort: Cohort
+    variant: Variant
+    options: dict[str, str] = {}
+    """The fields of its backend, quantization and tuning that were set."""
+    lossy: bool
+    goal: Goal
+    status: Status
+    reason: str = ""
+    metrics: dict[str, float] = {}
+    curves: dict[str, list[tuple[int, float]]] = {}
+    round_medians_ms: tuple[float, ...] = ()
+    host: str = ""
+    """The machine that timed it, if its sweep ran on several."""
+    busy: float = 0
+    """The share of a core that other processes took while it was timed."""
+    round_handovers_us: tuple[float, ...] = ()
+    """What it took in each round to pass 256 kB between its cores; 0 if that changed meanwhile."""
+    scoring: Scoring | None = None
+    risk: str = ""
+    doubt: str = ""
+    """Why its time supports no recommendation, if it does not."""
+    notes: tuple[str, ...] = ()
+    environment: dict[str, Any] = {}
+    files: dict[str, str] = {}
+    """The SHA-256 of each file that was scored and is shipped. Format 1 has none."""
+    meets_goal: bool = False
+    recommended: bool = False
+
+    @property
+    def timed(self) -> bool:
+        """Beside its baseline."""
+        return "speedup" in self.metrics
+
+    @property
+    def baseline_ms(self) -> float:
+        """The median of the baseline that was timed beside it."""
+        return self.metrics["latency_p50_ms"] * self.metrics.get("speedup", 1)
+
+    @property
+    def serves(self) -> bool:
+        """Whether its artifact answers, and so can be loaded and exported."""
+        return self.cohort.scope != "training_step"
+
+    def settings(self) -> dict[str, Any]:
+        return {"job": self.job, **self.cohort.model_dump(), **self.variant.model_dump()}
+
+
+class Sweep(Record):
+    format_version: int = FORMAT_VERSION
+    id: str
+    jobs: dict[str, str]
+    """The identity of each job, by name. One that no plan holds has none."""
+
+
+@contextmanager
+def claimed(
+    folder: Path, jobs: Mapping[str, str], is_part: bool = False, continues: bool = False
+) -> Iterator[None]:
+    """A folder holds one sweep, which may come back to finish. A search comes in parts."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make output_dir {folder}: {error.strerror}.") from None
+    with locked(folder):
+        if not (folder / "sweep.json").exists():
+            _require_free(folder, [*jobs, TABLE, PAGE, LAUNCHER_LOGS])
+            _write(folder / "sweep.json", Sweep(id=uuid.uuid4().hex, jobs=dict(jobs)))
+        sweep = read_sweep(folder)
+        planned = {name: identity for name, identity in sweep.jobs.items() if identity}
+        if planned != jobs:
+            agrees = all(planned.get(name, identity) == identity for name, identity in jobs.items())
+            if not (agrees and (continues or (is_part and jobs.keys() <= planned.keys()))):
+                raise InputError(
+                    f"{folder} holds another sweep: its settings, model, data, launcher or CPU "
+                    "differ, or the version of infersweep or a library. Use another output_dir, or "
+                    "delete that folder."
+                )
+            _require_free(folder, jobs.keys() - sweep.jobs.keys())
+            _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, **jobs}))
+        yield
+
+
+def _require_free(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} is in the way. Use another output_dir.")
+
+
+def add_job(folder: Path, name: str) -> None:
+    sweep = read_sweep(folder)
+    _write(folder / "sweep.json", sweep.replace(jobs={**sweep.jobs, name: ""}))
+
+
+def read_sweep(folder: Path) -> Sweep:
+    if not (folder / "sweep.json").exists():
+        raise InputError(f"{folder} is no sweep's folder: it has no sweep.json.")
+    return _read(folder / "sweep.json", Sweep)
+
+
+def read_results(sweep_folder: Path) -> list[Result]:
+    """Of the jobs that have finished."""
+    return list(
+        filter(None, (read_result(sweep_folder / job) for job in read_sweep(sweep_folder).jobs))
+    )
+
+
+def read_result(job_folder: Path) -> Result | None:
+    path = job_folder / "result.json"
+    return _read(path, Result) if path.exists() else None
+
+
+def is_timed(job_folder: Path) -> bool:
+    return bool((result := read_result(job_folder)) and result.timed)
+
+
+def can_be_kept(job_folder: Path) -> bool:
+    """Whether a job is timed and still has its files. If some are gone, so is its result now."""
+    if not ((result := read_result(job_folder)) and result.timed):
+        return False
+    present = [name for name in result.files if (job_folder / name).exists()]
+    for name in present:
+        if hash_file(job_folder / name) != result.files[name]:
+            raise InputError(
+                f"{job_folder / name} was changed after it was scored. Move it away or delete it, "
+                "and the job will run again."
+            )
+    if len(present) < len(result.files):
+        (job_folder / "result.json").unlink()
+    return len(present) == len(result.files)
+
+
+def write_result(job_folder: Path, result: Result) -> None:
+    _write(job_folder / "result.json", result)
+
+
+def _read(path: Path, kind: type[R]) -> R:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise InputError(f"A newer infersweep wrote {path}. Upgrade to read it.")
+        return kind.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+
+
+def _write(path: Path, record: Record) -> None:
+    write_whole(path, record.model_dump_json(indent=2))

@@ -1,0 +1,1 @@
+"""Runs jobs: builds, checks, scores and times them."""

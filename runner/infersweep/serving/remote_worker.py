@@ -1,0 +1,105 @@
+"""The worker that another interpreter runs: it builds, loads, runs and times what it is told to.
+
+It needs only Python 3.7 and NumPy. Each message is a line of JSON and then an .npz.
+"""
+
+import io
+import json
+import os
+import re
+import sys
+import traceback
+from importlib import import_module, util
+from pathlib import Path
+from time import perf_counter
+from types import ModuleType
+from typing import IO, Any, Dict, Optional, Tuple
+
+import numpy as np
+
+Arrays = Dict[str, Any]
+Message = Tuple[Dict[str, Any], Arrays]
+
+
+def send(stream: IO[bytes], fields: Dict[str, Any], arrays: Optional[Arrays] = None) -> None:
+    arrays, saved = arrays or {}, io.BytesIO()
+    np.savez(saved, *(a.astype(str) if a.dtype == object else a for a in arrays.values()))
+    header = {"fields": fields, "names": list(arrays), "bytes": saved.tell()}
+    stream.write(json.dumps(header, default=os.fspath).encode() + b"\n")
+    stream.write(saved.getbuffer())
+    stream.flush()
+
+
+def receive(stream: IO[bytes]) -> Message:
+    line = stream.readline()
+    if not line:
+        raise EOFError
+    header = json.loads(line)
+    with np.load(io.BytesIO(stream.read(header["bytes"])), allow_pickle=False) as saved:
+        return header["fields"], {name: saved[f"arr_{n}"] for n, name in enumerate(header["names"])}
+
+
+def peak_memory_mb() -> float:
+    """Not getrusage's, which a new program inherits from the one that started it."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+class _Commands:
+    def __init__(self, file: str, name: str) -> None:
+        # Modules here may import infersweep.serving, which this interpreter has not installed.
+        package = sys.modules["infersweep"] = ModuleType("infersweep")
+        package.__path__ = [str(Path(__file__).resolve().parent.parent)]
+        spec: Any = util.spec_from_file_location("infersweep.serving.target", file)
+        module = sys.modules[spec.name] = util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        self.target = getattr(module, name)
+
+    def build(self, _: Arrays, arguments: Dict[str, Any]) -> Message:
+        self.target(**arguments)
+        return {}, {}
+
+    def open(self, _: Arrays, folder: str, threads: int, keywords: Dict[str, Any]) -> Message:
+        self.unloaded_mb, began = peak_memory_mb(), perf_counter()
+        self.session = self.target(Path(folder), threads, **keywords)
+        inputs = {name: [spec.dtype, spec.dims] for name, spec in self.session.inputs.items()}
+        return {"inputs": inputs, "seconds": perf_counter() - began}, {}
+
+    def run(self, inputs: Arrays) -> Message:
+        return {}, self.session.run(inputs)
+
+    def time(self, inputs: Arrays, **how: Any) -> Message:
+        """The name of each input starts with the number of its call."""
+        timing = import_module("infersweep.base.timing")
+        feeds: Dict[str, Arrays] = {}
+        for key, array in inputs.items():
+            number, _, name = key.partition(" ")
+            feeds.setdefault(number, {})[name] = array
+        call = timing.model_call(self.session, list(feeds.values()))
+        samples, busy = timing.time_turn(call, **how)
+        return {"busy": busy}, {"samples": np.array(samples)}
+
+    def memory(self, _: Arrays) -> Message:
+        return {"mb": peak_memory_mb() - self.unloaded_mb}, {}
+
+
+def _serve(file: str, name: str) -> None:
+    sys.path.pop(0)  # this folder, whose names could shadow a library's
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # native libraries print there too
+    commands = None
+    while requests.peek():
+        fields, arrays = receive(requests)
+        try:
+            commands = commands or _Commands(file, name)
+            reply = getattr(commands, fields.pop("command"))(arrays, **fields)
+        except Exception as error:
+            kind = type(error).__name__
+            refused = kind in ("NotImplementedError", "RefusedError")
+            if not refused:
+                traceback.print_exc()
+            reply = {"error": str(error) if refused else f"{kind}: {error}", "refused": refused}, {}
+        send(replies, *reply)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
