@@ -15,9 +15,9 @@ from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnx.rewrites import make_static
-from infersweep_tvm.assembly import assemble, compile_module
-from infersweep_tvm.graph import read_graph
-from infersweep_tvm.lowering import lower
+from infersweep_tvm.codegen.assembly import assemble, compile_module
+from infersweep_tvm.frontend.graph import read_graph
+from infersweep_tvm.lowering.lower import lower
 from infersweep_tvm.session import TvmSession
 from infersweep_tvm.target import Processor, llvm_target, processor_of
 from tiny_models import graph

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from infersweep_tvm.code import Code, lanes_of, splat
+from infersweep_tvm.kernels.code import Code, lanes_of, splat
 from infersweep_tvm.library import Expr, tirx
 
 _ROUND_TO_INTEGER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from infersweep_tvm.code import Buffer, Code, ceil_div, lanes_of, offset_in, unravel
 from infersweep_tvm.kernels.base import Kernel, Output, Schedule, grid
+from infersweep_tvm.kernels.code import Buffer, Code, ceil_div, lanes_of, offset_in, unravel
 from infersweep_tvm.kernels.formula import Formula
+from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.kernels.reductions import exponentiate
 from infersweep_tvm.kernels.tiles import Panels, Tiles, multiply, ranked_tiles
-from infersweep_tvm.layout import Layout
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
 

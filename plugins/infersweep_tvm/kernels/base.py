@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from infersweep.base.digests import digest
 from infersweep.serving.tensors import Shape, format_shape
-from infersweep_tvm.code import Buffer, Code, lanes_of
+from infersweep_tvm.kernels.code import Buffer, Code, lanes_of
 from infersweep_tvm.kernels.formula import Formula
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor

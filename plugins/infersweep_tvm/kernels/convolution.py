@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.code import Buffer, Code, ceil_div, splat, unravel, vector_start, within
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule, Weights
+from infersweep_tvm.kernels.code import Buffer, Code, ceil_div, splat, unravel, vector_start, within
 from infersweep_tvm.kernels.formula import Operand
+from infersweep_tvm.kernels.layout import Layout, merged
 from infersweep_tvm.kernels.product import Product
 from infersweep_tvm.kernels.winograd import Winograd
-from infersweep_tvm.layout import Layout, merged
 from infersweep_tvm.library import tirx
 from infersweep_tvm.target import Processor
 

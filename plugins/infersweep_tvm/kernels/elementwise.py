@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from infersweep_tvm.code import Buffer, Code, ceil_div, splat, vector_start
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule
+from infersweep_tvm.kernels.code import Buffer, Code, ceil_div, splat, vector_start
 
 
 @dataclass(frozen=True)

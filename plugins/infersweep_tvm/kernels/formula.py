@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from infersweep_tvm.code import Buffer, Code, offset_in, splat
 from infersweep_tvm.kernels.activations import OPERATORS
-from infersweep_tvm.layout import Axes
+from infersweep_tvm.kernels.code import Buffer, Code, offset_in, splat
+from infersweep_tvm.kernels.layout import Axes
 from infersweep_tvm.library import Expr
 
 Terms = tuple[tuple[str, tuple[int | float, ...]], ...]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from infersweep_tvm.code import Buffer, Code, ceil_div, offset_in, unravel
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule, Weights, grid
+from infersweep_tvm.kernels.code import Buffer, Code, ceil_div, offset_in, unravel
 from infersweep_tvm.kernels.formula import Operand
+from infersweep_tvm.kernels.layout import Axes, extent_of
 from infersweep_tvm.kernels.tiles import CACHE_LINE, Panels, Stream, Tiles, multiply, ranked_tiles
-from infersweep_tvm.layout import Axes, extent_of
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
 

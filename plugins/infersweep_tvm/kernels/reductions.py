@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from infersweep_tvm.code import (
+from infersweep_tvm.kernels.activations import exp, quick_exp
+from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule
+from infersweep_tvm.kernels.code import (
     Buffer,
     Code,
     across_lanes,
@@ -16,9 +18,7 @@ from infersweep_tvm.code import (
     unravel,
     vector_start,
 )
-from infersweep_tvm.kernels.activations import exp, quick_exp
-from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule
-from infersweep_tvm.layout import Axes, extent_of
+from infersweep_tvm.kernels.layout import Axes, extent_of
 from infersweep_tvm.library import Expr, tirx
 
 Read = Callable[[Expr, int], Expr]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from infersweep_tvm.code import Buffer, Code, ceil_div, splat, unravel, vector_start, within
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule, Weights, grid
+from infersweep_tvm.kernels.code import Buffer, Code, ceil_div, splat, unravel, vector_start, within
 from infersweep_tvm.kernels.convolution import Window
+from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.kernels.tiles import Panels
-from infersweep_tvm.layout import Layout
 from infersweep_tvm.library import Expr, tirx
 from infersweep_tvm.target import Processor
 

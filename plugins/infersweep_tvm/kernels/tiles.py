@@ -5,9 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infersweep_tvm.code import Buffer, Code, ceil_div, offset_in, quotient, splat, vector_start
 from infersweep_tvm.kernels.base import Weights
-from infersweep_tvm.layout import Axes, extent_of
+from infersweep_tvm.kernels.code import (
+    Buffer,
+    Code,
+    ceil_div,
+    offset_in,
+    quotient,
+    splat,
+    vector_start,
+)
+from infersweep_tvm.kernels.layout import Axes, extent_of
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
 

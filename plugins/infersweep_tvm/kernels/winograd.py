@@ -9,7 +9,8 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.code import (
+from infersweep_tvm.kernels.base import Kernel, Output, Schedule, Weights, grid
+from infersweep_tvm.kernels.code import (
     Buffer,
     Code,
     at_most,
@@ -19,9 +20,8 @@ from infersweep_tvm.code import (
     vector_start,
     within,
 )
-from infersweep_tvm.kernels.base import Kernel, Output, Schedule, Weights, grid
+from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.kernels.tiles import CACHE_LINE, Panels, Stream, Tiles, multiply, ranked_tiles
-from infersweep_tvm.layout import Layout
 from infersweep_tvm.library import Expr, tirx
 from infersweep_tvm.target import Processor
 

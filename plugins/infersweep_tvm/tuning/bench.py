@@ -14,10 +14,10 @@ from infersweep.base.timing import time_calls
 from infersweep.errors import MismatchError
 from infersweep.manifest import Tuning
 from infersweep.workers.isolation import isolated
-from infersweep_tvm.assembly import PIPELINE
+from infersweep_tvm.codegen.assembly import PIPELINE
 from infersweep_tvm.kernels.base import Schedule, Weights
 from infersweep_tvm.library import tirx, tvm_ffi
-from infersweep_tvm.program import Launch
+from infersweep_tvm.lowering.program import Launch
 from infersweep_tvm.session import ALIGNMENT, allocate, start_threads
 from infersweep_tvm.target import Processor
 

@@ -13,10 +13,10 @@ from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts
 from infersweep.tasks.base import Task
 from infersweep.workers.isolation import report_progress
-from infersweep_tvm.assembly import assemble
 from infersweep_tvm.build import read_programs
+from infersweep_tvm.codegen.assembly import assemble
 from infersweep_tvm.kernels.base import Schedule
-from infersweep_tvm.program import Launch, tunable
+from infersweep_tvm.lowering.program import Launch, tunable
 from infersweep_tvm.session import WEIGHTS
 from infersweep_tvm.target import Processor, processor_of, runnable_target
 from infersweep_tvm.tuning.bench import Bench

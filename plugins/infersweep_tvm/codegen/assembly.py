@@ -9,14 +9,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.generic import scheduled
-from infersweep_tvm.graph import with_arguments
+from infersweep_tvm.codegen.generic import scheduled
+from infersweep_tvm.codegen.weights import WeightsFile
+from infersweep_tvm.frontend.graph import with_arguments
 from infersweep_tvm.kernels.base import OWN_KERNEL, Schedule
 from infersweep_tvm.library import relax, tirx, tvm
-from infersweep_tvm.program import Launch, Program, Tensor, View, shared_packing
+from infersweep_tvm.lowering.program import Launch, Program, Tensor, View, shared_packing
 from infersweep_tvm.session import DESCRIPTION, LIBRARY, WEIGHTS
 from infersweep_tvm.target import Processor
-from infersweep_tvm.weights import WeightsFile
 
 PIPELINE = "infersweep"
 _LARGEST_EMBEDDED = 64  # elements; some of TVM's operators must see their small constants

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from infersweep_tvm.graph import Graph, Node
+from infersweep_tvm.frontend.graph import Graph, Node
 from infersweep_tvm.kernels.activations import OPERATORS
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
+from infersweep_tvm.codegen.weights import content_key
 from infersweep_tvm.kernels.base import Schedule, Weights, Workload, distance, packing
-from infersweep_tvm.layout import Layout
+from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.target import Processor
-from infersweep_tvm.weights import content_key
 
 
 @dataclass(frozen=True, eq=False)

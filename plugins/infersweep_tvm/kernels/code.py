@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from infersweep_tvm.layout import Axes
+from infersweep_tvm.kernels.layout import Axes
 from infersweep_tvm.library import Expr, s_tir, tirx, tvm
 from infersweep_tvm.target import Processor
 

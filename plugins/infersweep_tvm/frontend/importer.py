@@ -11,7 +11,7 @@ from infersweep.errors import UnsupportedError, in_brief
 from infersweep.serving.tensors import Shape
 from infersweep_onnx.files import opset
 from infersweep_onnx.graphs import control_flow
-from infersweep_tvm.indices import bounded, table_sizes
+from infersweep_tvm.frontend.indices import bounded, table_sizes
 from infersweep_tvm.library import ONNXGraphImporter, relax, tirx, tvm
 
 USE_ANOTHER = "Run this model with backend=onnxruntime."

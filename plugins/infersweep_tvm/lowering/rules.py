@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.graph import Node
+from infersweep_tvm.frontend.graph import Node
 from infersweep_tvm.kernels.base import Kernel, Weights
 from infersweep_tvm.kernels.convolution import Convolution, Window
 from infersweep_tvm.kernels.elementwise import Concatenation
 from infersweep_tvm.kernels.formula import Operand
+from infersweep_tvm.kernels.layout import Layout, channels_last
 from infersweep_tvm.kernels.product import Product
 from infersweep_tvm.kernels.reductions import ColumnMean, Rowwise
 from infersweep_tvm.kernels.sliding import Sliding
-from infersweep_tvm.layout import Layout, channels_last
-from infersweep_tvm.program import View
+from infersweep_tvm.lowering.program import View
 
 
 class Views(Protocol):

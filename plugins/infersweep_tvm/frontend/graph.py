@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.importer import import_onnx, static_shape
+from infersweep_tvm.frontend.importer import import_onnx, static_shape
 from infersweep_tvm.library import relax, tvm
 
 _STEPS = (

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm import rules
-from infersweep_tvm.fusion import Group, fuse
-from infersweep_tvm.graph import Graph, Node
+from infersweep_tvm.frontend.graph import Graph, Node
 from infersweep_tvm.kernels.attention import Attention
 from infersweep_tvm.kernels.base import Workload
 from infersweep_tvm.kernels.elementwise import Elementwise
 from infersweep_tvm.kernels.formula import Formula, Operand, Terms
-from infersweep_tvm.layout import Layout
-from infersweep_tvm.program import Launch, Program, Stock, Tensor, View
-from infersweep_tvm.rules import Choice
+from infersweep_tvm.kernels.layout import Layout
+from infersweep_tvm.lowering import rules
+from infersweep_tvm.lowering.fusion import Group, fuse
+from infersweep_tvm.lowering.program import Launch, Program, Stock, Tensor, View
+from infersweep_tvm.lowering.rules import Choice
 
 
 def lower(graph: Graph) -> Program:

@@ -1,0 +1,1 @@
+"""Compiles the chosen kernels into a library and a file of weights."""

@@ -1,0 +1,1 @@
+"""Fuses the graph's nodes, and chooses a kernel for each group."""
