@@ -17,9 +17,9 @@ import numpy as np
 
 import infersweep
 from infersweep.base.hardware import choose_cores, this_cpu
-from infersweep.base.timing import time_calls
 from infersweep.compose.manifests import compose
 from infersweep.plan.jobs import plan
+from infersweep.serving.timing import time_calls
 
 DATA = Path(os.environ["INFERSWEEP_TEST_DATA"])
 THREADS = len(choose_cores(None))

@@ -15,7 +15,7 @@ from infersweep.plan.jobs import plan
 from infersweep.workers.pool import Call
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import calibrate
-from infersweep_onnxruntime.halve import halve
+from infersweep_onnxruntime.fp16 import halve
 from infersweep_onnxruntime.recipes import recipe_for
 from tiny_models import graph
 

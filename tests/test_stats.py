@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infersweep.base import stats
-from infersweep.base.timing import time_calls, warm_up
+from infersweep.serving.timing import time_calls, warm_up
 
 ROUNDS = st.lists(st.lists(st.floats(1e-6, 1), min_size=1, max_size=5), min_size=3, max_size=3)
 

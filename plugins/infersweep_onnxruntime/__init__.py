@@ -39,7 +39,7 @@ class OnnxRuntime(Backend):
         if manifest.precision == "fp16":
             if quantization.name != "none":
                 raise UnsupportedError("onnxruntime has no int8 together with precision=fp16.")
-            return self._rewrite("halve:halve", model=model, cpu=cpu)
+            return self._rewrite("fp16:halve", model=model, cpu=cpu)
         if quantization.name == "auto":
             return self._search(model, request)
         return model if quantization.name == "none" else self._quantize(model, request)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from infersweep.backend import OperatorTime
-from infersweep.base.timing import time_calls
 from infersweep.serving.tensors import Arrays, feed_for
+from infersweep.serving.timing import time_calls
 from infersweep_openvino.session import OpenVinoSession
 
 

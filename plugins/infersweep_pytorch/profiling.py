@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from infersweep.backend import OperatorTime
-from infersweep.base.timing import time_calls
 from infersweep.serving.tensors import Arrays, feed_for, format_shape
+from infersweep.serving.timing import time_calls
 from infersweep_pytorch.session import PyTorchSession
 
 _CALLS = 5  # reading a trace takes far longer than making it

@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Any
 
 from infersweep.backend import OperatorTime
-from infersweep.base.timing import time_calls
 from infersweep.serving.tensors import Arrays, feed_for
+from infersweep.serving.timing import time_calls
 from infersweep_tvm.session import TvmSession
 
 

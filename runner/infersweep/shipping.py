@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from infersweep import serving
 from infersweep.backend import find_backend
-from infersweep.backend.refusals import install_advice
 from infersweep.base.digests import hash_file
 from infersweep.errors import InputError, listing
 from infersweep.model.source import descriptions
+from infersweep.plan.refusals import install_advice
 from infersweep.results.records import Result, read_result, read_sweep
 from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, OTHER_PYTHON, Predictor
 from infersweep.steps import Facts

@@ -14,10 +14,10 @@ import pytest
 
 from infersweep import shipping
 from infersweep.backend import PLAIN, find_backend
-from infersweep.backend.refusals import plan_build
 from infersweep.base.progress import Progress
 from infersweep.compose.manifests import choices, compose
 from infersweep.plan.jobs import Job, plan
+from infersweep.plan.refusals import plan_build
 from infersweep.results.records import Result, read_result
 from infersweep.run.runner import claim_for, run
 from infersweep.steps import package_of

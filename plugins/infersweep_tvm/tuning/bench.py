@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.base.timing import time_calls
 from infersweep.errors import MismatchError
 from infersweep.manifest import Tuning
+from infersweep.serving.timing import time_calls
 from infersweep.workers.isolation import isolated
 from infersweep_tvm.codegen.assembly import PIPELINE
 from infersweep_tvm.kernels.base import Schedule, Weights

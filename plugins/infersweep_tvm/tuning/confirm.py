@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from infersweep.base import stats
-from infersweep.base.timing import time_calls
 from infersweep.serving.tensors import Arrays, feed_for
+from infersweep.serving.timing import time_calls
 from infersweep.workers.isolation import isolated, report_progress
 from infersweep_tvm.kernels.base import Schedule
 from infersweep_tvm.profiling import kernel_seconds

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
-from infersweep.base.timing import start, time_calls
 from infersweep.bench.sessions import open_session
 from infersweep.plan.calibration import feeds
 from infersweep.serving.tensors import Arrays, Loader, Shapes, feed_for
+from infersweep.serving.timing import start, time_calls
 from infersweep.tasks.base import Task
 from infersweep.workers.isolation import isolated
 

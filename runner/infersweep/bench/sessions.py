@@ -21,13 +21,13 @@ from infersweep.base.gpu import Gpu
 from infersweep.base.hardware import Cpu
 from infersweep.base.spreadsheet import write_table
 from infersweep.base.stats import same_placement
-from infersweep.base.timing import model_call, pin_threads, time_calls, time_turn
 from infersweep.bench.recordings import record
 from infersweep.manifest import Measure
 from infersweep.serving.pipeline import ANY_SIZE, Pipeline, Prediction, Setup
 from infersweep.serving.remote import GuestSession
 from infersweep.serving.remote_worker import peak_memory_mb
 from infersweep.serving.tensors import Arrays, Loader, Session, Shapes, feed_for
+from infersweep.serving.timing import model_call, pin_threads, time_calls, time_turn
 from infersweep.steps import Facts
 from infersweep.tasks.base import Examples, Grades, Task
 from infersweep.tasks.comparator import mismatch

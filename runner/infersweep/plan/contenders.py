@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from infersweep.backend import Backend, installed_backends
-from infersweep.backend.refusals import missing_library, refusal
 from infersweep.base.hardware import Cpu
 from infersweep.errors import InputError
 from infersweep.manifest import BackendChoice, Manifest
+from infersweep.plan.refusals import missing_library, refusal
 from infersweep.serving.tensors import Shape, Shapes
 from infersweep.tasks.base import Task
 

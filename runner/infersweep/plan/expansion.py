@@ -18,8 +18,8 @@ from infersweep.manifest import (
     Tuning,
 )
 from infersweep.model.shapes import OPEN, parse_shapes, unmarked_dims
+from infersweep.plan.catalog import Inputs
 from infersweep.plan.contenders import contenders, shorter_lengths
-from infersweep.plan.inputs import Inputs
 from infersweep.plan.naming import Searched, job_names, short_names, with_distinct_models
 from infersweep.serving.tensors import Shapes, format_shapes
 from infersweep.tasks.base import Task

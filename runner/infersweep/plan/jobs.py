@@ -13,8 +13,8 @@ from infersweep.errors import InputError, JobError
 from infersweep.manifest import Manifest
 from infersweep.model.source import model_name
 from infersweep.plan.calibration import calibration_step
+from infersweep.plan.catalog import Inputs
 from infersweep.plan.expansion import Order, orders, settings_digest
-from infersweep.plan.inputs import Inputs
 from infersweep.plan.naming import Searched
 from infersweep.results.records import Cohort
 from infersweep.serving.tensors import Shapes

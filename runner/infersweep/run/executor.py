@@ -8,12 +8,12 @@ from typing import Any
 
 from infersweep import cache
 from infersweep.backend import Request
-from infersweep.backend.refusals import install_advice
 from infersweep.base.gpu import gpu_for
 from infersweep.base.progress import Progress
 from infersweep.errors import UnsupportedError
 from infersweep.model.source import Source
 from infersweep.plan.jobs import Job
+from infersweep.plan.refusals import install_advice
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Artifact, Step
 from infersweep.tasks.base import Examples

@@ -9,7 +9,6 @@ from tempfile import NamedTemporaryFile
 
 import yaml
 
-from infersweep.backend.refusals import plan_build
 from infersweep.base.digests import hash_file
 from infersweep.base.files import write_whole
 from infersweep.base.progress import Progress
@@ -18,6 +17,7 @@ from infersweep.cache import copy_files, is_built, link_files
 from infersweep.errors import InfersweepError, JobError
 from infersweep.manifest import PLACES
 from infersweep.plan.jobs import Job
+from infersweep.plan.refusals import plan_build
 from infersweep.results.records import CHANGED, SCORING, Scoring
 from infersweep.run import verify
 from infersweep.run.attempt import Attempt, variant_of

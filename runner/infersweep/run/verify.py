@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from infersweep.backend import Request
-from infersweep.backend.refusals import plan_build
 from infersweep.cache import is_built
 from infersweep.errors import InputError, JobError, MismatchError, UnsupportedError
 from infersweep.plan.jobs import Job
+from infersweep.plan.refusals import plan_build
 from infersweep.run.executor import Executor, probe_step, scoring_step
 from infersweep.serving.tensors import Shapes, format_shapes
 from infersweep.steps import Facts, Step

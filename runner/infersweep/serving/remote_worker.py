@@ -69,7 +69,7 @@ class _Commands:
 
     def time(self, inputs: Arrays, **how: Any) -> Message:
         """The name of each input starts with the number of its call."""
-        timing = import_module("infersweep.base.timing")
+        timing = import_module("infersweep.serving.timing")
         feeds: Dict[str, Arrays] = {}
         for key, array in inputs.items():
             number, _, name = key.partition(" ")

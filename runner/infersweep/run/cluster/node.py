@@ -15,8 +15,8 @@ from pathlib import Path
 from infersweep.base.hardware import locked
 from infersweep.base.progress import Progress
 from infersweep.errors import InputError
+from infersweep.plan.catalog import Inputs
 from infersweep.plan.expansion import Order
-from infersweep.plan.inputs import Inputs
 from infersweep.plan.jobs import job_for
 from infersweep.results.records import is_timed
 from infersweep.run.runner import run
