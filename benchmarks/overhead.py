@@ -16,9 +16,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import infersweep
+from infersweep.backend.targets import Target
 from infersweep.base.hardware import choose_cores, this_cpu
 from infersweep.compose.manifests import compose
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.serving.timing import time_calls
 
 DATA = Path(os.environ["INFERSWEEP_TEST_DATA"])
@@ -92,34 +93,25 @@ def scoring() -> None:
     from infersweep.tasks import task_for
     from infersweep_onnxruntime.session import OnnxRuntimeSession
 
-    from infersweep.serving.text import TextClassifier  # isort: skip
-    import sklearn.metrics  # noqa: F401  (imports are no part of either side)
-
     table = sweep("model=distilbert_sst2", "baseline=onnxruntime", "output_dir=scoring")
     model = Model(source="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     task, folder = task_for(resolve_source(model), model), Path(f"scoring/{table.job[0]}/convert")
     examples = task.read(Dataset(path=f"{DATA}/sst2/dev.tsv"))
     setup = task.setup(task.gears({})[0], (), batch=1)
+    task.open(setup)  # imports are no part of either side
 
     def plain() -> None:
         session, tokenizer = (
             OnnxRuntimeSession(folder, THREADS),
-            task.open(TextClassifier, setup).tokenizer,
+            task.open(setup).tokenizer,
         )
         for (text,) in examples.inputs:
             session.session.run(None, dict(tokenizer(text, return_tensors="np")))[0].argmax()
 
     def ours() -> None:
-        common = {"cores": choose_cores(None), "cpu": this_cpu(), "task": task, "setup": setup}
-        score(
-            Path(),
-            artifact=folder,
-            loader=OnnxRuntimeSession,
-            gpu=None,
-            pipeline=TextClassifier,
-            examples=examples,
-            **common,
-        )
+        session = f"{OnnxRuntimeSession.__module__}:{OnnxRuntimeSession.__name__}"
+        target = Target(session, "cpu", choose_cores(None), this_cpu(), None, (), {})
+        score(Path(), artifact=folder, target=target, task=task, setup=setup, examples=examples)
 
     theirs, own = (
         min(column)

@@ -19,7 +19,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([PLUGIN, *filter(None, [os.environ.ge
 
 from infersweep.base.progress import Progress  # noqa: E402
 from infersweep.compose.manifests import compose  # noqa: E402
-from infersweep.plan.jobs import plan  # noqa: E402
+from infersweep.plan.expansion import plan  # noqa: E402
 from infersweep.report.comparison import compare  # noqa: E402
 from infersweep.report.finish import finish  # noqa: E402
 from infersweep.results.records import write_result  # noqa: E402

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from infersweep.backend import installed_backends
+from infersweep.bench.scopes import SCOPES
 from infersweep.compose.manifests import CONF, GROUPS, choices
 from infersweep.manifest import Manifest
 
@@ -61,6 +62,8 @@ def page():
             groups.append(
                 (key, own.replace("Backends", "[Backends](backends.md)"), default, comment)
             )
+        elif key == "measure.scope":
+            keys.append((key, takes({"enum": SCOPES}), default, comment))
         else:
             schema = {"type": "string"} if key.startswith("reference.") else known[key]
             keys.append((key, takes(schema), default, comment))

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 import tiny_models
 from infersweep.base.progress import Progress
 from infersweep.compose.manifests import compose
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.report.finish import finish
 from infersweep.run.runner import claim_for, run
 from infersweep.workers.pool import QUIET_LIBRARIES, Workers

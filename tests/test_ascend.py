@@ -9,7 +9,7 @@ from infersweep import InputError
 from infersweep.compose.manifests import compose
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import PLACES
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from tiny_models import graph
 
 BATCHES = "[ascend_context]\ninput_shape=data:[-1,3,8,8]\ndynamic_dims=[1],[2],[3]\n"
@@ -27,7 +27,7 @@ def jobs(tmp_path):
             file.write_bytes(config if isinstance(config, bytes) else config.encode())
             overrides += (f"backend.config_path={file}",)
         given = [f"model.source={tmp_path}/net.onnx", "backend=mindspore_lite", *overrides]
-        return [job for job in plan(compose(given, tmp_path / "out")) if job.order.requested_by]
+        return [job for job in plan(compose(given, tmp_path / "out")) if job.requested_by]
 
     return planned
 

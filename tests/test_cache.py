@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from infersweep import cache, steps
 from infersweep.base.digests import digest
-from infersweep.base.hardware import locked
+from infersweep.base.files import locked
 from infersweep.cache import pruning
 from infersweep.cli import main
 from infersweep.steps import Step

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pandas
@@ -11,11 +12,11 @@ import pytest
 
 from infersweep import InputError
 from infersweep.compose.manifests import compose
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.report.finish import finish
 from infersweep.results.records import read_result, write_result
 from infersweep.run.cluster.baselines import collect_baseline
-from infersweep.run.cluster.node import Ticket
+from infersweep.run.cluster.node import run_on_node
 from test_command import COMMAND, infersweep, logged
 
 SAME = ["job", "input_shape", "threads", "cpu", "status", "accuracy", "retention", "meets_goal"]
@@ -99,17 +100,16 @@ def test_a_node_that_sees_another_disk_says_so(models, tmp_path):
     (job,) = plan(
         compose([f"model.source={models}/dense.onnx", "input_shape=1x32"], tmp_path), {}, True
     )
-    ticket = Ticket(
-        job.order, job.order, "another model", tmp_path / "elsewhere", tmp_path / "sign"
-    )
+    wanted = tmp_path / "wanted"
+    send = partial(run_on_node, job, job, "another model", tmp_path / "elsewhere", wanted)
     with pytest.raises(InputError, match="Choose a shared output_dir"):
-        ticket(None)
+        send(None)
     (tmp_path / "sweep.json").touch()
-    ticket(None)  # its sweep has stopped
+    send(None)  # its sweep has stopped
     assert not job.folder.exists()
-    ticket.sign.touch()
+    wanted.touch()
     with pytest.raises(InputError, match="not what the sweep planned with"):
-        ticket(None)
+        send(None)
 
 
 def test_machines_of_one_kind_rank_by_speedup_and_another_kind_is_a_cohort(sweep, models, tmp_path):

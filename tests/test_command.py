@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from mlflow import MlflowClient
 
-from infersweep.base.hardware import using_machine
+from infersweep.base.turns import using_machine
 from infersweep.workers.pool import Call
 from test_sweeps import is_running
 

@@ -69,7 +69,7 @@ def test_rounding_is_no_mismatch_and_no_loss(seed, shape, magnitude):
     calls = [({"y": np.array(a)}, {"y": np.array(b)}) for a, b in zip(ours, exact, strict=True)]
     assert mismatch(calls, 1e-3) == ""
     assert np.mean(losses(calls)) < 1e-3
-    assert distances(calls)["output_cosine"] == pytest.approx(1)
+    assert distances(calls).cosine == pytest.approx(1)
 
 
 @given(SEEDS, st.sampled_from([1, 8, 1000]), st.booleans())

@@ -11,7 +11,7 @@ import pytest
 
 import infersweep
 from infersweep import shipping
-from infersweep.serving.remote import GuestError
+from infersweep.serving.remote import RemoteError
 
 OTHER = f"backend.python={sys.executable}"
 
@@ -59,11 +59,11 @@ def test_a_crash_there_costs_one_row(sweep, dense):
 
 def test_a_loaded_model_outlives_a_bad_input_and_reports_its_own_end(sweep, dense, tmp_path):
     predict = infersweep.load(tmp_path / "out" / other(sweep(*dense, OTHER)).job)
-    with pytest.raises(GuestError, match="INVALID_ARGUMENT"):
+    with pytest.raises(RemoteError, match="INVALID_ARGUMENT"):
         predict.session.run({"x": np.ones((4, 31), np.float32)})
     assert predict({"x": np.ones((4, 32))})["y"].shape == (4, 16)
-    predict.session.guest._process.kill()
-    with pytest.raises(GuestError, match="crashed"):
+    predict.session.worker._process.kill()
+    with pytest.raises(RemoteError, match="crashed"):
         predict({"x": np.ones((4, 32))})
 
 

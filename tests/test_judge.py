@@ -2,9 +2,10 @@ import csv
 
 import pytest
 
-from infersweep.base.spreadsheet import write_table
+from infersweep.base.files import write_table
 from infersweep.manifest import Goal
 from infersweep.report.table import print_verdicts, rows
+from infersweep.results.measurements import Measurements
 from infersweep.results.records import Cohort, Result, Scoring, Variant
 from infersweep.results.verdict import judge, succeeded
 
@@ -44,7 +45,7 @@ def verdict(*others):
         (result("x", 1, lossy=True, scoring=None), "Lossy and not scored"),
         (result("x", 1, goal={"max_size_mb": 50}), "100 MB, over the goal of 50"),
         (result("x", 1, goal={"max_latency_ms": 0.5}), "1 ms, over the goal of 0.5"),
-        (result("x", 1).replace(metrics={"latency_p50_ms": 1}), "baseline was not timed"),
+        (result("x", 1).replace(metrics=Measurements(latency_p50_ms=1)), "baseline was not timed"),
         (result("x", 1, status="mismatch", reason="NaN"), "NaN"),
     ],
 )

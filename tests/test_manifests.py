@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from infersweep.compose.manifests import choices, compose
 from infersweep.errors import InputError
-from infersweep.model.shapes import parse_shapes
-from infersweep.plan.jobs import plan
+from infersweep.manifest import parse_shapes
+from infersweep.plan.expansion import plan
 from infersweep.serving.tensors import format_shapes
 
 
@@ -125,7 +125,7 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models
         )
     )
     assert len(jobs) == 8
-    assert {job.name for job in jobs if not job.order.requested_by} == {
+    assert {job.name for job in jobs if not job.requested_by} == {
         "pytorch-1x8",
         "pytorch-1x16",
     }

@@ -11,12 +11,12 @@ from infersweep.base.hardware import this_cpu
 from infersweep.compose.manifests import compose
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import Quantization
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.workers.pool import Call
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import calibrate
-from infersweep_onnxruntime.fp16 import halve
-from infersweep_onnxruntime.recipes import recipe_for
+from infersweep_onnxruntime.fp16 import to_fp16
+from infersweep_onnxruntime.recipes import quantizer_settings
 from tiny_models import graph
 
 RANDOM = np.random.default_rng(0)
@@ -33,7 +33,7 @@ def run(folder, feed):
 
 
 def int8(name, model, feed):
-    out, recipe = model.with_name(name), recipe_for(Quantization(name=name), this_cpu())
+    out, recipe = model.with_name(name), quantizer_settings(Quantization(name=name), this_cpu())
     out.mkdir()
     if name == "dynamic_int8":
         quantize.dynamic(out, model=model, recipe=recipe, saturates=False)
@@ -61,7 +61,7 @@ def test_weights_in_branches_are_quantized_and_halved(tmp_path):
     source = folder_of(model, tmp_path / "source")
     feed = {"x": RANDOM.standard_normal((1, 128), np.float32), "c": np.array(True)}
     (tmp_path / "fp16").mkdir()
-    halve(tmp_path / "fp16", model=source, cpu=this_cpu())
+    to_fp16(tmp_path / "fp16", model=source, cpu=this_cpu())
     for folder, share in ((tmp_path / "fp16", 0.55), (int8("dynamic_int8", source, feed), 0.3)):
         assert (folder / "model.onnx").stat().st_size < share * model.ByteSize()
         np.testing.assert_allclose(run(folder, feed), run(source, feed), atol=1)

@@ -14,7 +14,7 @@ from PIL import Image
 from scipy.stats import spearmanr
 
 from infersweep.errors import InputError
-from infersweep.manifest import ImageRecipe
+from infersweep.manifest import ImageSettings
 from infersweep.serving.host import hiding, meets
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.spans import spans
@@ -35,9 +35,9 @@ class Recorder:
 
 def pipeline_of(task, shape, gears=()):
     with hiding("torch"):
-        kind = pkgutil.resolve_name(task.imported_pipeline.name)
+        pkgutil.resolve_name(task.pipeline_import.module)
     shapes, *fixed = (dict.fromkeys(task.inputs, one) for one in (shape, *gears))
-    return task.open(kind, task.setup(shapes, fixed))
+    return task.open(task.setup(shapes, fixed))
 
 
 def test_rows_go_to_the_smallest_gear_and_filler_is_never_scored(models):
@@ -101,13 +101,13 @@ def test_embeddings_are_pooled_as_the_model_says_and_without_padding(models, tmp
 def test_an_image_is_fitted_as_the_manifest_says(models, recipe, corner, centre):
     image = Image.new("L", (64, 32))
     image.paste(255, (16, 0, 48, 32))
-    task = load_task(models / "resnet", image=ImageRecipe(mean=0.5, std=0.5, **recipe))
+    task = load_task(models / "resnet", image=ImageSettings(mean=0.5, std=0.5, **recipe))
     (row,) = pipeline_of(task, (1, 3, 8, 8)).encode(image)
     assert row.arrays["pixel_values"][:, [0, 4], [0, 4]].tolist() == [[corner, centre]] * 3
 
 
 def test_a_size_in_the_manifest_is_the_size_that_is_scored(models):
-    task = load_task(models / "resnet", image=ImageRecipe(size=48))
+    task = load_task(models / "resnet", image=ImageSettings(size=48))
     (row,) = pipeline_of(task, task.gears({})[0]["pixel_values"]).encode(Image.new("RGB", (9, 9)))
     assert row.arrays["pixel_values"].shape == (3, 48, 48)
 
@@ -259,7 +259,7 @@ GREYS = np.arange(0, 256, 4, np.uint8).reshape(8, 8)
 )
 def test_an_image_reads_alike_in_every_mode(models, tmp_path, name, image):
     image.save(tmp_path / name)
-    task = load_task(models / "resnet", image=ImageRecipe(mean=0, std=1))
+    task = load_task(models / "resnet", image=ImageSettings(mean=0, std=1))
     (row,) = pipeline_of(task, (1, 3, 8, 8)).encode(tmp_path / name)
     np.testing.assert_allclose(row.arrays["pixel_values"] * 255, [GREYS] * 3, atol=1e-3)
 

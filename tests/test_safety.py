@@ -15,7 +15,7 @@ from infersweep.base import digests
 from infersweep.cache import pruning
 from infersweep.cli import main
 from infersweep.plan import jobs as planning
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.report.comparison import compare
 from infersweep.report.finish import finish
 from infersweep.results.records import claimed

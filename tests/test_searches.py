@@ -9,7 +9,7 @@ import onnx
 import pytest
 import yaml
 
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.results.records import read_results
 from infersweep.serving.classes import softmax
 from infersweep.tasks.metrics import moved_probability

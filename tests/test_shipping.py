@@ -19,7 +19,7 @@ from infersweep.cli import main
 from infersweep.compose.manifests import compose
 from infersweep.errors import InputError
 from infersweep.onnx_file import read_onnx
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.serving.tensors import RefusedError
 from tiny_models import graph
 

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infersweep.base import stats
+from infersweep.results.measurements import Measurements
 from infersweep.serving.timing import time_calls, warm_up
 
 ROUNDS = st.lists(st.lists(st.floats(1e-6, 1), min_size=1, max_size=5), min_size=3, max_size=3)
@@ -12,8 +13,8 @@ ROUNDS = st.lists(st.lists(st.floats(1e-6, 1), min_size=1, max_size=5), min_size
 @given(ROUNDS, ROUNDS)
 def test_a_speedup_lies_in_its_interval_and_inverts(ours, theirs):
     forward, backward = stats.speedup(ours, theirs), stats.speedup(theirs, ours)
-    assert forward["speedup_low"] <= forward["speedup"] <= forward["speedup_high"]
-    assert forward["speedup_low"] * backward["speedup_high"] == pytest.approx(1)
+    assert forward.low <= forward.value <= forward.high
+    assert forward.low * backward.high == pytest.approx(1)
 
 
 def test_the_speedup_interval_holds_the_truth_when_whole_rounds_drift():
@@ -23,7 +24,7 @@ def test_the_speedup_interval_holds_the_truth_when_whole_rounds_drift():
         return seconds * random.lognormal(0, 0.05, (5, 1)) * random.lognormal(0, 0.1, (5, 30))
 
     intervals = [stats.speedup(rounds(1), rounds(2)) for _ in range(500)]
-    assert 0.92 < np.mean([i["speedup_low"] <= 2 <= i["speedup_high"] for i in intervals]) < 0.99
+    assert 0.92 < np.mean([i.low <= 2 <= i.high for i in intervals]) < 0.99
 
 
 @pytest.mark.parametrize("examples", [100, 872])
@@ -33,20 +34,20 @@ def test_the_retention_interval_holds_the_truth(examples):
         baseline = random.random(examples) < 0.9
         ours = random.random(examples) < np.where(baseline, 0.98, 0.08)
         interval = stats.retention(ours, baseline, lossy=True)
-        held.append(interval["retention_low"] <= truth <= interval["retention_high"])
+        held.append(interval.low <= truth <= interval.high)
     assert np.mean(held) > 0.93
 
 
 def test_only_a_lossless_variant_is_certain_of_unchanged_answers():
     scores = [1] * 90 + [0] * 10
-    assert stats.retention(scores, scores, lossy=False)["retention_low"] == 1
-    assert stats.retention(scores, scores, lossy=True)["retention_low"] < 0.99
+    assert stats.retention(scores, scores, lossy=False).low == 1
+    assert stats.retention(scores, scores, lossy=True).low < 0.99
 
 
 def test_p99_needs_a_hundred_calls():
-    assert "latency_p99_ms" not in stats.latency([[0.001] * 99], batch=1)
-    summary = stats.latency([[0.002] * 100], batch=4)
-    assert (summary["latency_p99_ms"], summary["throughput"]) == pytest.approx((2, 2000))
+    assert "latency_p99_ms" not in Measurements.of_calls([[0.001] * 99], batch=1)
+    summary = Measurements.of_calls([[0.002] * 100], batch=4)
+    assert (summary.latency_p99_ms, summary.throughput) == pytest.approx((2, 2000))
 
 
 def test_timing_keeps_a_sample_for_every_call():

@@ -164,7 +164,7 @@ def test_a_bad_candidate_costs_one_trial(tmp_path, fault, message):
 def measure_with_a_fault(folder, fault):
     from infersweep_tvm.kernels.product import Product
     from infersweep_tvm.target import llvm_target, processor_of
-    from infersweep_tvm.tuning.bench import Bench
+    from infersweep_tvm.tuning.bench import KernelTimer
     from test_tvm_kernels import declare, lowered, model_of
 
     model = model_of(declare(x=(8, 16)), "y = MatMul(x, w)", w=(16, 32))
@@ -180,7 +180,7 @@ def measure_with_a_fault(folder, fault):
         return pack(self, weights, schedule, processor)
 
     Product.pack = faulty_pack
-    bench = Bench(llvm_target(), processor, Tuning(timeout=2), weight_bytes=1 << 16)
+    bench = KernelTimer(llvm_target(), processor, Tuning(timeout=2), weight_bytes=1 << 16)
     for schedule in (bad, good):
         try:
             print("measured" if min(bench.measure(launch, schedule)) > 0 else "", flush=True)

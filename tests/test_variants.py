@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 import infersweep
+from infersweep.backend.recipes import Recipe
 from infersweep.base.hardware import this_cpu
 from infersweep.errors import InputError
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.outliers import tame_outliers
-from infersweep_onnxruntime.recipes import Recipe
 from infersweep_onnxruntime.session import OnnxRuntimeSession
 from test_sweeps import sentences
 from tiny_models import graph

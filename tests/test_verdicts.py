@@ -11,12 +11,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import infersweep
+from infersweep.backend.recipes import Recipe
 from infersweep.errors import InputError
-from infersweep.plan.jobs import plan
+from infersweep.plan.expansion import plan
 from infersweep.results.verdict import succeeded
 from infersweep.serving.tensors import RefusedError
 from infersweep.tasks.comparator import losses
-from infersweep_onnxruntime.recipes import Recipe
 from infersweep_onnxruntime.sensitivity import rank_layers
 from test_manifests import manifests
 from tiny_models import graph

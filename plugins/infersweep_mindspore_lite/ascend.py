@@ -5,8 +5,7 @@ import io
 from collections.abc import Sequence
 
 from infersweep.backend import Options
-from infersweep.manifest import Manifest, UserPath
-from infersweep.model.shapes import OPEN
+from infersweep.manifest import OPEN, Manifest, UserPath
 from infersweep.serving.tensors import Shape, Shapes, format_shape
 
 FILE, SECTION = "config.ini", "ascend_context"

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infersweep.errors import InputError, in_brief
-from infersweep.manifest import MAX_GEARS, Manifest
-from infersweep.model.shapes import OPEN, UNNAMED, parse_shapes
+from infersweep.manifest import MAX_GEARS, OPEN, UNNAMED, Manifest, parse_shapes
 from infersweep.serving.tensors import Shape, Shapes, format_shape
 from infersweep_mindspore_lite.ascend import (
     AOE,

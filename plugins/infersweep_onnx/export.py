@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 import onnx
 from optimum.exporters.onnx import main_export
 
-from infersweep.model.source import Source
+from infersweep.backend import Source
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save
 

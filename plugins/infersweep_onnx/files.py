@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 import onnx
 import onnxruntime
 
+from infersweep.backend import Source
 from infersweep.errors import UnsupportedError
-from infersweep.model.source import Source
 from infersweep.onnx_file import tensors, unzip_maps
 from infersweep_onnx import MODEL
 

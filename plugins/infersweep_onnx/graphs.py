@@ -1,19 +1,8 @@
-"""Walks a graph together with the branches and loop bodies in it."""
-
-from collections.abc import Iterator
+"""Finds the weights and the control flow of a graph, in its branches and loop bodies too."""
 
 import onnx
 
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for body in subgraphs(node):
-            yield from all_nodes(body)
+from infersweep.onnx_file.flow import all_nodes, subgraphs
 
 
 def all_weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:

@@ -12,7 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs
-from infersweep_onnx.graphs import subgraphs
+from infersweep.onnx_file.flow import subgraphs
 
 _MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),

@@ -28,7 +28,7 @@ _SMALL = 1024
 _DYNAMIC = 2**31 - 1  # stands for any size
 
 
-class Window(NamedTuple):
+class AxisSlice(NamedTuple):
     axis: int
     start: int
     stop: int
@@ -55,11 +55,11 @@ class _Narrowing:
 
     def apply(self) -> None:
         # Backwards: a value is narrowed when all its readers read the same window.
-        reads: dict[str, set[Window | None]] = defaultdict(set)
+        reads: dict[str, set[AxisSlice | None]] = defaultdict(set)
         for output in self.graph.output:
             reads[output.name].add(None)
-        narrowed: dict[str, Window] = {}
-        cuts: dict[str, dict[int, Window]] = {}
+        narrowed: dict[str, AxisSlice] = {}
+        cuts: dict[str, dict[int, AxisSlice]] = {}
         for node in reversed(self.graph.node):
             name = node.output[0]
             window = next(iter(reads[name])) if len(reads[name]) == 1 else None
@@ -93,7 +93,7 @@ class _Narrowing:
         replace_nodes(self.graph, nodes)
         del self.graph.value_info[:]
 
-    def _window_read(self, node: onnx.NodeProto) -> Window | None:
+    def _window_read(self, node: onnx.NodeProto) -> AxisSlice | None:
         bounds = [self.constants.get(name) for name in node.input[1:]]
         if node.op_type not in ("Gather", "Slice") or node.input[0] not in self.shapes:
             return None
@@ -109,7 +109,7 @@ class _Narrowing:
             start, stop, _ = slice(start, stop).indices(shape[axis])
         is_part = step == 1 and 0 < stop - start < shape[axis]
         is_part &= shape[axis] != _DYNAMIC or (start, stop) == (0, 1)
-        return Window(axis % len(shape), start, stop) if is_part else None
+        return AxisSlice(axis % len(shape), start, stop) if is_part else None
 
     def _input_axes(self, node: onnx.NodeProto, axis: int) -> dict[int, int]:
         """For each input that runs along this axis of the output, its own axis."""
@@ -143,7 +143,7 @@ class _Narrowing:
                     return {0: own}
         return {}
 
-    def _slice(self, value: str, window: Window, name: str) -> onnx.NodeProto:
+    def _slice(self, value: str, window: AxisSlice, name: str) -> onnx.NodeProto:
         parts = {"start": window.start, "stop": window.stop, "axis": window.axis}
         bounds = [self._constant(f"{name}/{part}", [number]) for part, number in parts.items()]
         return helper.make_node("Slice", [value, *bounds], [name])

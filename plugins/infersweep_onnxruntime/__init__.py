@@ -6,7 +6,13 @@ from infersweep.backend import Backend, Request
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 from infersweep_onnx import LIBRARIES, onnx_model
-from infersweep_onnxruntime.recipes import PRESETS, preparation, recipe_for
+from infersweep_onnxruntime.recipes import (
+    RECIPES,
+    SEARCH,
+    is_static,
+    preparation,
+    quantizer_settings,
+)
 
 
 class OnnxRuntime(Backend):
@@ -15,9 +21,9 @@ class OnnxRuntime(Backend):
     worker = "onnx"
     libraries = LIBRARIES
     runtime = ("onnxruntime",)
+    recipes = RECIPES
     supports: ClassVar = {
         "optimization": ["none", "O1", "O2", "O3", "all", "exact"],
-        "quantization": ["none", "dynamic_int8", "static_int8", "auto", *PRESETS],
         "precision": ["fp32", "fp16"],
         "device": ["cpu", "cuda"],
     }
@@ -39,34 +45,30 @@ class OnnxRuntime(Backend):
         if manifest.precision == "fp16":
             if quantization.name != "none":
                 raise UnsupportedError("onnxruntime has no int8 together with precision=fp16.")
-            return self._rewrite("fp16:halve", model=model, cpu=cpu)
-        if quantization.name == "auto":
+            return self._rewrite("fp16:to_fp16", model=model, cpu=cpu)
+        if quantization.name == SEARCH.name:
             return self._search(model, request)
         return model if quantization.name == "none" else self._quantize(model, request)
 
     def _quantize(self, model: Step, request: Request) -> Step:
         settings, cpu = request.manifest.quantization, request.cpu
-        if settings.budget or (settings.method and not settings.calibrated):
-            raise UnsupportedError("quantization.method is for static_int8, and budget for auto.")
         for function, arguments in preparation(settings, request.calibration, request.source, cpu):
             model = self._rewrite(function, model=model, **arguments)
         return self._rewrite(
-            "quantize:static" if settings.calibrated else "quantize:dynamic",
+            "quantize:static" if is_static(settings) else "quantize:dynamic",
             model=model,
-            recipe=recipe_for(settings, cpu),
+            recipe=quantizer_settings(settings, cpu),
             saturates=cpu.saturates_int8,
         )
 
     def _search(self, model: Step, request: Request) -> Step:
-        from infersweep.bench.search import Judge  # it imports the tasks, which --help need not
+        from infersweep.bench.search import Evaluator  # it imports SciPy, which --help need not
 
-        manifest = request.manifest
-        goal, on_examples = manifest.goal.min_retention, manifest.measure.scope == "pipeline"
         arguments = {
             "model": model,
             "calibration": request.calibration,
-            "settings": manifest.quantization,
-            "judge": Judge(request.task, request.shapes, request.cores, goal, on_examples),
+            "settings": request.manifest.quantization,
+            "evaluator": Evaluator.of(request),
             "source": request.source,
             "cpu": request.cpu,
         }

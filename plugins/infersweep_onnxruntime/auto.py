@@ -1,7 +1,7 @@
 """Searches for the fastest int8 recipe that meets the goal, on the calibration examples alone."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,23 +11,20 @@ from pkgutil import resolve_name
 from tempfile import TemporaryDirectory, mkdtemp
 from time import monotonic
 
-from infersweep.base.hardware import Cpu
-from infersweep.base.spreadsheet import write_table
-from infersweep.bench.search import Estimate, Judge
+from infersweep.backend import Cpu, Source
+from infersweep.base.files import write_table
+from infersweep.bench.search import Estimate, Evaluator, feeds
 from infersweep.cache import link_files
 from infersweep.errors import JobError, UnsupportedError
 from infersweep.manifest import Quantization
-from infersweep.model.source import Source
 from infersweep.onnx_file import read_onnx
-from infersweep.plan.calibration import feeds
 from infersweep.steps import Facts
 from infersweep.workers.isolation import isolated, report_progress
 from infersweep_onnx import MODEL
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import OPERATORS
-from infersweep_onnxruntime.recipes import preparation, recipe_for
+from infersweep_onnxruntime.recipes import SEARCH, is_static, preparation, quantizer_settings
 from infersweep_onnxruntime.sensitivity import rank_layers
-from infersweep_onnxruntime.session import OnnxRuntimeSession
 
 LOG = "search.csv"
 DEFAULT_BUDGET = 180
@@ -53,18 +50,18 @@ def search(
     model: Path,
     calibration: Path,
     settings: Quantization,
-    judge: Judge,
+    evaluator: Evaluator,
     source: Source,
     cpu: Cpu,
 ) -> Facts:
     with TemporaryDirectory(dir=out) as scratch:
         budget = settings.budget or DEFAULT_BUDGET
-        trials = _Trials(model, calibration, budget, judge, source, cpu, Path(scratch))
+        trials = _Trials(model, calibration, budget, evaluator, source, cpu, Path(scratch))
         is_convolutional = trials.header.is_convolutional
-        for recipe in _whole_recipes(settings, is_convolutional, cpu):
+        for recipe in SEARCH.candidates(settings, is_convolutional, cpu):
             # Those that round more coarsely than the first cannot mend its miss.
             is_coarser = not (
-                recipe.fused or recipe.method or (is_convolutional and not recipe.calibrated)
+                recipe.fused or recipe.method or (is_convolutional and not is_static(recipe))
             )
             is_futile = is_coarser and not any(one.estimate.meets_goal for one in trials.tried)
             if not trials.tried or (trials.budget_used < 0.4 and not is_futile):
@@ -91,37 +88,20 @@ def search(
     )
 
 
-def _whole_recipes(given: Quantization, is_convolutional: bool, cpu: Cpu) -> Iterator[Quantization]:
-    """The likeliest first. A field that the user set is not searched."""
-    dynamic: dict[str, object] = {"name": "dynamic_int8"}
-    static: dict[str, object] = {"name": "static_int8"}
-    if is_convolutional:
-        options = [static, static | {"method": "percentile"}, dynamic]
-    else:
-        options = [dynamic, dynamic | {"fused": True}, static]
-    options.append(options[0] | {"per_channel": False})
-    if cpu.saturates_int8:  # with VNNI, full range is as fast, and never worse
-        options.append(options[-1] | {"reduce_range": False})
-    fixed = given.model_dump(exclude={"name", "budget"}, exclude_none=True)
-    yield from dict.fromkeys(Quantization.model_validate(option | fixed) for option in options)
-
-
 @dataclass
 class _Trials:
     model: Path
     calibration: Path
     budget: float
-    judge: Judge
+    evaluator: Evaluator
     source: Source
     cpu: Cpu
     scratch: Path
 
     def __post_init__(self) -> None:
         self.start, self.header = monotonic(), read_onnx(self.model / MODEL)
-        self.reference = self.judge.outputs(OnnxRuntimeSession, self.model, self.calibration)
-        (self.float_seconds,) = self.judge.seconds(
-            OnnxRuntimeSession, [self.model], self.calibration
-        )
+        self.reference = self.evaluator.outputs(self.model, self.calibration)
+        (self.float_seconds,) = self.evaluator.seconds([self.model], self.calibration)
         self.tried: list[_Candidate] = []
         self._graphs: dict[str, Path] = {}
 
@@ -134,15 +114,13 @@ class _Trials:
             f"trying {_describe(settings)}", int(monotonic() - self.start), int(self.budget)
         )
         folder = Path(mkdtemp(dir=self.scratch))
-        kind = quantize.static if settings.calibrated else quantize.dynamic
-        recipe, saturates = recipe_for(settings, self.cpu), self.cpu.saturates_int8
+        kind = quantize.static if is_static(settings) else quantize.dynamic
+        recipe, saturates = quantizer_settings(settings, self.cpu), self.cpu.saturates_int8
         with suppress(JobError):  # a recipe that fails is no candidate; job.log says why
             model = self._graph_for(settings)
             facts = isolated(partial(kind, folder, model=model, recipe=recipe, saturates=saturates))
-            estimate = self.judge.estimate(
-                OnnxRuntimeSession, folder, self.calibration, self.reference
-            )
-            (seconds,) = self.judge.seconds(OnnxRuntimeSession, [folder], self.calibration)
+            estimate = self.evaluator.estimate(folder, self.calibration, self.reference)
+            (seconds,) = self.evaluator.seconds([folder], self.calibration)
             self.tried.append(_Candidate(settings, folder, facts, estimate, seconds))
             return self.tried[-1]
         return None
@@ -155,14 +133,19 @@ class _Trials:
         if start.estimate.meets_goal or start.seconds > self.float_seconds or self.budget_used > 1:
             return
         model = self._graph_for(start.settings)
-        operators: Sequence[str] = recipe_for(start.settings, self.cpu).operators
-        if start.settings.calibrated:
+        operators: Sequence[str] = quantizer_settings(start.settings, self.cpu).operators
+        if is_static(start.settings):
             operators = json.loads((model / OPERATORS).read_bytes())
         some = list(islice(feeds(self.calibration, self.header.inputs), _MOST_TO_RANK_ON))
         totals = accumulate(next(iter(feed.values())).size for feed in some)
         some = some[: max(4, sum(total < _VALUES_TO_RANK_ON for total in totals))]
         rank = partial(
-            rank_layers, model, operators, some, self.judge.task.drift, len(self.judge.cores)
+            rank_layers,
+            model,
+            operators,
+            some,
+            self.evaluator.task.drift,
+            len(self.evaluator.target.cores),
         )
         harm = isolated(rank, on_progress=report_progress)
         left = [sum([*harm.values()][count:]) for count in range(len(harm))]
@@ -172,7 +155,7 @@ class _Trials:
         while harm and self.budget_used < 1:
             # Harms add up, so the last candidate's loss tells how much harm may be left.
             loss = max(1 - last.estimate.retention, 1e-9)
-            room = left[count] * _AIM * (1 - self.judge.min_retention) / loss
+            room = left[count] * _AIM * (1 - self.evaluator.min_retention) / loss
             count = next((n for n in range(too_few + 1, len(harm)) if left[n] <= room), enough)
             if count >= (enough if enough == len(harm) else enough * _WORTH_A_TRY):
                 return
@@ -195,7 +178,7 @@ class _Trials:
         if len(close) == 1:
             return close[0]
         folders = [one.folder for one in close]
-        seconds = self.judge.seconds(OnnxRuntimeSession, folders, self.calibration, rounds=3)
+        seconds = self.evaluator.seconds(folders, self.calibration, rounds=3)
         pairs = zip(close, seconds, strict=True)
         return next(one for one, own in pairs if own * _CLEARLY_FASTER <= min(seconds))
 

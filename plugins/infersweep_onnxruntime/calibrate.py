@@ -9,8 +9,8 @@ import onnx
 from onnxruntime.quantization import CalibrationMethod
 from onnxruntime.quantization import calibrate as library
 
+from infersweep.bench.search import feeds
 from infersweep.onnx_file import read_onnx
-from infersweep.plan.calibration import feeds
 from infersweep.serving.tensors import Arrays
 from infersweep.workers.isolation import report_progress
 from infersweep_onnx import MODEL

@@ -5,8 +5,7 @@ from pathlib import Path
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_by_fusion
 
-from infersweep.base.hardware import Cpu
-from infersweep.model.source import Source
+from infersweep.backend import Cpu, Source
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save

@@ -14,21 +14,22 @@ from onnxruntime.quantization.calibrate import load_tensors_data
 from infersweep.backend.recipes import int8_facts
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError, suggest
+from infersweep.onnx_file.flow import all_nodes, subgraphs
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save
-from infersweep_onnx.graphs import all_nodes, all_weights, control_flow, subgraphs
+from infersweep_onnx.graphs import all_weights, control_flow
 from infersweep_onnx.rewrites import folded
 from infersweep_onnxruntime.calibrate import OPERATORS, PRODUCTS, RANGES
 from infersweep_onnxruntime.heads import unlike_heads
 from infersweep_onnxruntime.outliers import tame_outliers
-from infersweep_onnxruntime.recipes import Recipe
+from infersweep_onnxruntime.recipes import QuantizerSettings
 from infersweep_onnxruntime.tables import quantize_tables
 
 _INT8_OPERATORS = ("Quantize", "Integer", "QLinear", "QAttention", "QGemm", "QEmbed")
 
 
-def dynamic(out: Path, *, model: Path, recipe: Recipe, saturates: bool) -> Facts:
+def dynamic(out: Path, *, model: Path, recipe: QuantizerSettings, saturates: bool) -> Facts:
     _check_operators(recipe.operators, registry.IntegerOpsRegistry)
     with _quantizing(model, out, recipe, recipe.operators) as arguments:
         arguments["extra_options"]["EnableSubgraph"] = True
@@ -36,7 +37,7 @@ def dynamic(out: Path, *, model: Path, recipe: Recipe, saturates: bool) -> Facts
     return int8_facts(recipe.full_range, saturates)
 
 
-def static(out: Path, *, model: Path, recipe: Recipe, saturates: bool) -> Facts:
+def static(out: Path, *, model: Path, recipe: QuantizerSettings, saturates: bool) -> Facts:
     operators = json.loads((model / OPERATORS).read_bytes())
     _check_operators(operators, registry.QDQRegistry | registry.QLinearOpsRegistry)
     with _quantizing(model, out, recipe, operators) as arguments:
@@ -53,7 +54,7 @@ def static(out: Path, *, model: Path, recipe: Recipe, saturates: bool) -> Facts:
 
 @contextmanager
 def _quantizing(
-    model: Path, out: Path, recipe: Recipe, operators: Collection[str]
+    model: Path, out: Path, recipe: QuantizerSettings, operators: Collection[str]
 ) -> Iterator[dict[str, Any]]:
     """Gives the arguments that both quantizers take, and checks what they leave."""
     graph = onnx.load(model / MODEL, load_external_data=recipe.refined)

@@ -2,21 +2,19 @@
 
 from typing import ClassVar
 
-from infersweep.backend import Backend, Request
+from infersweep.backend import ADAMW, Backend, Request
 from infersweep.steps import Step
 from infersweep_pytorch import PyTorch, checkpoint
 
 
 class OnnxRuntimeTraining(Backend):
-    session = "infersweep_onnxruntime_training.runtime:Trainer"
+    session = "infersweep_onnxruntime_training.runtime:OnnxRuntimeTrainer"
     worker = PyTorch.worker  # it has Transformers at hand, to make the batch
     libraries = ("onnxruntime-training-cpu", "onnx")
     environment = "training"
     supports: ClassVar = {"source": ["checkpoint"], "measure.scope": ["training_step"]}
 
     def plan(self, request: Request) -> Step:
-        from infersweep.tasks.training import ADAMW  # the tasks are slow for --help
-
         exported = PyTorch().step(
             f"{__name__}.export:export",
             {"model": checkpoint(request), "shape": request.shapes["input_ids"]},

@@ -43,7 +43,7 @@ def add_gradients(out: str, model: str, adamw: dict[str, Any]) -> None:
     Path("adamw.json").write_text(json.dumps(adamw))
 
 
-class Trainer:
+class OnnxRuntimeTrainer:
     def __init__(self, folder: Path, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3

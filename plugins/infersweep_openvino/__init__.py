@@ -1,8 +1,10 @@
 """OpenVINO on the CPU, compiled for fixed shapes, with int8 through NNCF."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from infersweep.backend import Backend, Request
+from infersweep.backend.recipes import STATIC_INT8
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 from infersweep_onnx import onnx_model
@@ -15,24 +17,19 @@ class OpenVino(Backend):
     libraries = ("openvino",)
     extra = "openvino"
     fixes_shapes = True
+    recipes = (replace(STATIC_INT8, fields=("per_channel", "reduce_range", "method")),)
     supports: ClassVar = {
         "optimization": ["none", "exact"],
-        "quantization": ["none", "static_int8"],
         "precision": ["fp32", "fp16", "bf16"],
     }
 
     def plan(self, request: Request) -> Step:
         manifest, quantization = request.manifest, request.manifest.quantization
-        arguments = {"model": onnx_model(request), "halve": manifest.precision == "fp16"}
+        arguments = {"model": onnx_model(request), "to_fp16": manifest.precision == "fp16"}
         model = self.step("infersweep_openvino.build:convert", arguments, code=("infersweep_onnx",))
         if request.calibration:
-            if (
-                quantization.beyond("per_channel", "reduce_range", "method")
-                or quantization.method == "entropy"
-            ):
-                raise UnsupportedError(
-                    "NNCF takes only per_channel, reduce_range, and method=minmax or percentile."
-                )
+            if quantization.method == "entropy":
+                raise UnsupportedError("NNCF takes only method=minmax or percentile.")
             if manifest.precision == "fp16":
                 raise UnsupportedError("openvino has no int8 together with precision=fp16.")
             saturates = request.cpu.saturates_int8

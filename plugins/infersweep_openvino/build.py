@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx
 
-from infersweep.backend.recipes import halved_only
-from infersweep.base.hardware import HALF_PRECISION, Cpu
+from infersweep.backend import Cpu
+from infersweep.backend.recipes import storage_only_note
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
 from infersweep.serving.tensors import Shapes
@@ -17,7 +17,7 @@ from infersweep_onnx.narrowing import require_32_bits
 from infersweep_openvino.session import DESCRIPTION, MODEL, openvino
 
 
-def convert(out: Path, *, model: Path, halve: bool) -> None:
+def convert(out: Path, *, model: Path, to_fp16: bool) -> None:
     require_32_bits(onnx.load(model / ONNX_MODEL).graph, "OpenVINO")
     try:
         converted = openvino.Core().read_model(model / ONNX_MODEL)
@@ -29,7 +29,7 @@ def convert(out: Path, *, model: Path, halve: bool) -> None:
         ) from None
     for output in converted.outputs:  # one name each, and that the file's
         output.set_names({output.node.friendly_name.removesuffix("/sink_port_0")})
-    openvino.save_model(converted, out / MODEL, compress_to_fp16=halve)
+    openvino.save_model(converted, out / MODEL, compress_to_fp16=to_fp16)
 
 
 def specialise(
@@ -48,5 +48,5 @@ def specialise(
     }
     (out / DESCRIPTION).write_text(json.dumps(description))
     if is_native:
-        return Facts(cpu_needs=(HALF_PRECISION[precision],))
-    return Facts(notes=(halved_only("OpenVINO", precision),) if precision == "fp16" else ())
+        return Facts(cpu_needs=(cpu.need_for(precision),))
+    return Facts(notes=(storage_only_note("OpenVINO", precision),) if precision == "fp16" else ())

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from infersweep.backend.recipes import int8_facts
+from infersweep.bench.search import feeds
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import Quantization
-from infersweep.plan.calibration import feeds
 from infersweep.serving.host import hiding
 from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.steps import Facts

@@ -1,47 +1,54 @@
 """Transformers' own model: the source that a checkpoint's variants are held to, and a contender."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from infersweep.backend import Backend, Request
+from infersweep.backend.recipes import DYNAMIC_INT8
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 
 
-class PyTorch(Backend):
-    session = "infersweep_pytorch.session:PyTorchSession"
+class _Base(Backend):
     profiler = "infersweep_pytorch.profiling:profile"
     worker = "torch"
     libraries = ("torch", "transformers")
     extra = "pytorch"
+    recipes = (replace(DYNAMIC_INT8, fields=("per_channel",)),)
     supports: ClassVar = {
         "source": ["checkpoint"],
         "optimization": ["none", "compile"],
-        "quantization": ["none", "dynamic_int8"],
         "precision": ["fp32", "fp16", "bf16"],
         "device": ["cpu", "cuda"],
         "measure.scope": ["model", "pipeline", "training_step"],
     }
 
-    def session_for(self, scope: str) -> str:
-        return f"{__name__}.training:Trainer" if scope == "training_step" else self.session
+
+class _Training(_Base):
+    session = "infersweep_pytorch.training:PyTorchTrainer"
+
+    def plan(self, request: Request) -> Step:
+        manifest = request.manifest
+        variant = manifest.optimization, manifest.quantization.name, manifest.precision
+        if variant != ("none", "none", "fp32") or manifest.profile:
+            raise UnsupportedError("pytorch trains only eagerly, in fp32, and with no profile.")
+        if manifest.backend.python:
+            raise UnsupportedError("pytorch trains only here. Leave out backend.python.")
+        return checkpoint(request)
+
+
+class PyTorch(_Base):
+    session = "infersweep_pytorch.session:PyTorchSession"
+    for_scope: ClassVar = {"training_step": _Training()}
 
     def plan(self, request: Request) -> Step:
         manifest, quantization = request.manifest, request.manifest.quantization
-        model = checkpoint(request)
-        if request.task.trains:
-            if manifest.lossy or manifest.optimization != "none" or manifest.profile:
-                raise UnsupportedError("pytorch trains only eagerly, in fp32, and with no profile.")
-            if manifest.backend.python:
-                raise UnsupportedError("pytorch trains only here. Leave out backend.python.")
-            return model
+        model, setting = (
+            checkpoint(request),
+            (manifest.precision, manifest.optimization, manifest.device),
+        )
         if quantization.name != "none":
-            if quantization.beyond("per_channel"):
-                raise UnsupportedError("Of quantization's fields, pytorch takes only per_channel.")
-            if (manifest.precision, manifest.optimization, manifest.device) != (
-                "fp32",
-                "none",
-                "cpu",
-            ):
+            if setting != ("fp32", "none", "cpu"):
                 raise UnsupportedError(
                     "pytorch's dynamic_int8 runs only eagerly, beside fp32, on the CPU."
                 )
@@ -50,19 +57,16 @@ class PyTorch(Backend):
         if manifest.precision != "fp32":
             cpu = request.cpu if manifest.device == "cpu" else None
             arguments = {"model": model, "precision": manifest.precision, "cpu": cpu}
-            model = self.step("infersweep_pytorch.build:halve", arguments)
+            model = self.step("infersweep_pytorch.build:to_half_precision", arguments)
         if manifest.optimization == "compile":
             model = self.step("infersweep_pytorch.build:mark_compiled", {"model": model})
         return model
 
 
 def checkpoint(request: Request) -> Step:
-    """The source's files. If it is to be trained and has no head, it gets a seeded one."""
-    from infersweep.tasks.training import TextTraining  # the tasks are slow for --help
-
-    backend, task = PyTorch(), request.task
-    model = backend.step("infersweep_pytorch.build:gather", {"source": request.source})
-    if isinstance(task, TextTraining) and not task.has_head:
-        arguments = {"model": model, "classes": len(task.class_names)}
-        return backend.step("infersweep_pytorch.build:add_head", arguments)
+    """The source's files. If it is to be trained and has no classifier, it gets a seeded one."""
+    model = PyTorch().step("infersweep_pytorch.build:gather", {"source": request.source})
+    if classes := request.task.new_head_classes:
+        arguments = {"model": model, "classes": classes}
+        return PyTorch().step("infersweep_pytorch.build:add_head", arguments)
     return model

@@ -1,4 +1,4 @@
-"""Gathers a checkpoint, and halves or quantizes its weights."""
+"""Gathers a checkpoint, and converts its weights to half precision or int8."""
 
 import json
 import shutil
@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from infersweep.backend.recipes import halved_only
-from infersweep.base.hardware import Cpu
+from infersweep.backend import Cpu, Source
+from infersweep.backend.recipes import storage_only_note
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError
-from infersweep.model.source import Source
 from infersweep.steps import Facts
 from infersweep_pytorch.session import INT8_WEIGHTS, LOADING, from_pretrained, load_model
 
@@ -24,6 +23,7 @@ def gather(out: Path, *, source: Source) -> None:
         shutil.copyfile(file, out / file.name)
     loading = {
         "task": source.task,
+        "auto_class": source.auto_class,
         "trusted": source.trusted,
         "dtype": "float32",
         "compiled": False,
@@ -40,12 +40,12 @@ def add_head(out: Path, *, model: Path, classes: int) -> Facts:
     )
 
 
-def halve(out: Path, *, model: Path, precision: str, cpu: Cpu | None) -> Facts:
+def to_half_precision(out: Path, *, model: Path, precision: str, cpu: Cpu | None) -> Facts:
     """`cpu` is None if a GPU is to run it."""
     _derive(out, model, dtype=_DTYPES[precision])
     load_model(model).to(getattr(torch, _DTYPES[precision])).save_pretrained(out)
     is_native = not cpu or cpu.computes_in(precision)
-    return Facts(notes=() if is_native else (halved_only("PyTorch", precision),))
+    return Facts(notes=() if is_native else (storage_only_note("PyTorch", precision),))
 
 
 def quantize(out: Path, *, model: Path, per_channel: bool) -> None:

@@ -15,19 +15,18 @@ from transformers.models.auto import modeling_auto  # slow, so the fork server i
 from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
 
 LOADING, INT8_WEIGHTS = "loading.json", "int8.safetensors"
-_CLASSES = {
-    "text-classification": "AutoModelForSequenceClassification",
-    "token-classification": "AutoModelForTokenClassification",
-    "question-answering": "AutoModelForQuestionAnswering",
-    "image-classification": "AutoModelForImageClassification",
-    "feature-extraction": "AutoModel",
-}
+
+
+def _auto_class(loading: dict[str, Any]) -> Any:
+    if "auto_class" in loading:
+        return getattr(modeling_auto, loading["auto_class"])
+    return transformers.pipelines.SUPPORTED_TASKS[loading["task"]]["pt"][0]  # format 1
 
 
 def from_pretrained(folder: Path, **settings: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and Transformers' report of the weights that it missed."""
     loading = json.loads((folder / LOADING).read_bytes())
-    model, report = getattr(modeling_auto, _CLASSES[loading["task"]]).from_pretrained(
+    model, report = _auto_class(loading).from_pretrained(
         folder,
         dtype=getattr(torch, loading["dtype"]),
         trust_remote_code=loading["trusted"],
@@ -41,7 +40,7 @@ def from_pretrained(folder: Path, **settings: Any) -> tuple[Any, dict[str, Any]]
 def load_model(folder: Path) -> Any:
     loading = json.loads((folder / LOADING).read_bytes())
     if (folder / INT8_WEIGHTS).exists():
-        kind, trusted = getattr(modeling_auto, _CLASSES[loading["task"]]), loading["trusted"]
+        kind, trusted = _auto_class(loading), loading["trusted"]
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         with modeling_utils.no_init_weights():
             model = kind.from_config(config, trust_remote_code=trusted, dtype=torch.float32)

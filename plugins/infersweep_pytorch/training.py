@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
+from infersweep.backend import ADAMW
 from infersweep.serving.tensors import TensorSpec
-from infersweep.tasks.training import ADAMW
 from infersweep_pytorch.session import PyTorchSession
 
 
-class Trainer(PyTorchSession):
+class PyTorchTrainer(PyTorchSession):
     """The model stays in eval mode, which turns dropout off and leaves gradients on."""
 
     def __init__(self, folder: Path, threads: int, device: str = "cpu") -> None:
         super().__init__(folder, threads, device)
         self.inputs["labels"] = TensorSpec("int64")
-        # Fused, as Transformers' own Trainer has it.
+        # Fused, as Transformers' own PyTorchTrainer has it.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), **ADAMW, fused=True)
 
     def forward(self, tensors: dict[str, Any]) -> Any:

@@ -5,8 +5,7 @@ import shutil
 from typing import ClassVar
 
 from infersweep.backend import Backend, Options, Request
-from infersweep.base.digests import digest
-from infersweep.cache import SEARCHES
+from infersweep.cache import search_folder
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 from infersweep_onnx import static_model
@@ -40,18 +39,19 @@ class Tvm(Backend):
         untuned = self.step("infersweep_tvm.build:compile_model", arguments)
         if not tuning.wanted:
             return untuned
+        from infersweep.bench.search import Evaluator  # it imports SciPy, which --help need not
+
         given = read_trials(tuning.records) if tuning.records else []
         settings = tuning.replace(records=None)  # their content counts, not their path
-        search = digest([untuned, given, settings.replace(trials=0)])
+        journal = search_folder(manifest.cache_dir, untuned, given, settings.replace(trials=0))
         return self.step(
             "infersweep_tvm.tuning.step:tune",
             arguments | {"untuned": untuned, "given": given, "settings": settings},
             search=True,
             context={
-                "cores": request.cores,
-                "task": request.task,
+                "evaluator": Evaluator.of(request),
                 "shapes": request.gears,
-                "journal": manifest.cache_dir / SEARCHES / search / RECORDS,
+                "journal": journal / RECORDS,
                 "shown_at": request.folder,
             },
         )

@@ -6,17 +6,16 @@ from typing import Any
 
 import onnx
 
-from infersweep.base.hardware import Cpu
+from infersweep.backend import Cpu
 from infersweep.errors import InfersweepError
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_tvm.codegen.assembly import assemble, compile_module
-from infersweep_tvm.codegen.weights import content_key
 from infersweep_tvm.frontend.blame import failing_operator
 from infersweep_tvm.frontend.graph import graph_of, read_graph
 from infersweep_tvm.frontend.importer import failure_of
 from infersweep_tvm.lowering.lower import lower
-from infersweep_tvm.lowering.program import Program, tunable
+from infersweep_tvm.lowering.program import Program, content_key, tunable
 from infersweep_tvm.target import instruction_sets, processor_of, runnable_target
 from infersweep_tvm.tuning.records import Machine
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from infersweep.base.hardware import Cpu
+from infersweep.backend import Cpu
 from infersweep.errors import UnsupportedError, suggest
 from infersweep_tvm.library import tvm
 

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -22,8 +22,10 @@ from pydantic import (
     model_validator,
 )
 
+from infersweep.base.digests import digest
 from infersweep.base.files import expanded
 from infersweep.errors import InputError, suggest, without_secrets
+from infersweep.serving.tensors import Shape, Shapes, format_shape
 
 UserPath = Annotated[
     Path,
@@ -41,6 +43,10 @@ Names = Several[str]
 Label = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, bool) else x)]
 """YAML reads TRUE as a boolean."""
 MAX_GEARS, MAX_JOBS = 100, 10_000
+DEFAULT_SCOPE = "model"
+UNNAMED = ""
+OPEN = -1
+"""In a shape, an axis whose size is not yet known. A gear may give it."""
 PLACES = {"output_dir", "cache_dir", "mlflow", "report"}
 """Where things are kept and shown: one choice for a sweep, and no part of what a job is."""
 
@@ -57,7 +63,7 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
-class ImageRecipe(Record):
+class ImageSettings(Record):
     size: Annotated[Several[PositiveInt], Field(max_length=2)] | None = None
     channels: Literal[1, 3] | None = None
     crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
@@ -70,7 +76,7 @@ class ImageRecipe(Record):
     @property
     def given(self) -> bool:
         """Whether it replaces a checkpoint's own processor."""
-        return self.replace(size=None, channels=None) != ImageRecipe()
+        return self.replace(size=None, channels=None) != ImageSettings()
 
     @model_validator(mode="after")
     def _one_way_to_fit(self) -> Self:
@@ -87,7 +93,7 @@ class Model(Record):
     trust: bool = False
     labels: tuple[str, ...] | str | None = None
     tokenizer: str | None = None
-    image: ImageRecipe = ImageRecipe()
+    image: ImageSettings = ImageSettings()
 
 
 class BackendChoice(Record):
@@ -117,9 +123,8 @@ class BackendChoice(Record):
 
 
 class Quantization(Record):
-    name: Literal[
-        "none", "dynamic_int8", "static_int8", "auto", "arm64", "avx2", "avx512", "avx512_vnni"
-    ] = "none"
+    name: str = "none"
+    """A recipe's name."""
     per_channel: bool | None = None
     reduce_range: bool | None = None
     operators: Names | None = None
@@ -127,14 +132,6 @@ class Quantization(Record):
     fused: bool | None = None
     keep_float: Names | None = None
     budget: PositiveFloat | None = None
-
-    @property
-    def calibrated(self) -> bool:
-        return self.name in ("static_int8", "auto")
-
-    def beyond(self, *fields: str) -> list[str]:
-        """The other fields that are set."""
-        return list(self.model_dump(exclude={"name", *fields}, exclude_none=True))
 
 
 class Tuning(Record):
@@ -190,7 +187,7 @@ class Measure(Record):
     rounds: Annotated[int, Field(ge=2, le=1000)]
     warmup: NonNegativeInt | None
     threads: PositiveInt | None
-    scope: Literal["model", "pipeline", "training_step"]
+    scope: str
 
     @model_validator(mode="after")
     def _a_call_each_round(self) -> Self:
@@ -261,9 +258,9 @@ class Manifest(Record):
         return gears and tuple(dict.fromkeys(gears))
 
     @property
-    def lossy(self) -> bool:
-        quantized = self.quantization.name != "none"
-        return quantized or self.precision != "fp32" or self.optimization == "O3"
+    def settings_digest(self) -> str:
+        """Equal for manifests that ask for the same job."""
+        return digest(self.model_dump(mode="json", exclude=PLACES))
 
     def plain(self, backend: str) -> Self:
         """The same model, shape and data on `backend`, with nothing done to the model."""
@@ -275,6 +272,33 @@ class Manifest(Record):
             tuning=Tuning(),
             calibration=Data(),
         )
+
+
+def parse_shapes(value: str | Mapping[str, str | Sequence[int]] | Sequence[int] | None) -> Shapes:
+    """Reads `input_shape`. A shape given without a name is under UNNAMED."""
+    if value is None:
+        return {}
+    if isinstance(value, Mapping):
+        return {name: _parse_shape(dims) for name, dims in value.items()}
+    if not isinstance(value, str):
+        return {UNNAMED: _parse_shape(value)}
+    # Names may hold colons, as in TensorFlow's input:0, so the shape follows the last one.
+    parts = [part.strip().rpartition(":") for part in value.strip("; ").split(";")]
+    shapes = {name: _parse_shape(dims) for name, _, dims in parts}
+    if len(shapes) < len(parts) or (len(parts) > 1 and UNNAMED in shapes):
+        raise InputError(f"input_shape={value} must name each input once, as in 'a:1x3;b:1x8'.")
+    return shapes
+
+
+def _parse_shape(dims: str | Sequence[int]) -> Shape:
+    text = dims.strip("[] ") if isinstance(dims, str) else format_shape(dims)
+    sizes = [] if text in ("", "scalar") else re.split(r"\s*[xX,]\s*", text)
+    if not all(re.fullmatch(r"-1|[0-9]{1,18}", size) for size in sizes):
+        raise InputError(
+            f"input_shape: {text} is not a shape. Give whole sizes, as in 1x128 or "
+            "data:1x3x224x224."
+        )
+    return tuple(map(int, sizes))
 
 
 def default_cache() -> Path:

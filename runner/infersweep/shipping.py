@@ -1,31 +1,28 @@
-"""Makes a job usable on its own: `load` opens it, and `export` frees it from infersweep."""
+"""Puts a finished job to use: `load` opens it, and `export` makes it run without infersweep."""
 
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from importlib.util import find_spec
-from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 from infersweep import serving
 from infersweep.backend import find_backend
 from infersweep.base.digests import hash_file
 from infersweep.errors import InputError, listing
-from infersweep.model.source import descriptions
-from infersweep.plan.refusals import install_advice
-from infersweep.results.records import Result, read_result, read_sweep
-from infersweep.serving.predictor import DESCRIPTION, FORMAT_VERSION, OTHER_PYTHON, Predictor
-from infersweep.steps import Facts
+from infersweep.results.records import (
+    PIPELINE,
+    RESULT,
+    Result,
+    read_result,
+    read_sweep,
+    result_file,
+)
+from infersweep.serving.loading import EXPORTED_CLASS, EXPORTED_MODULE
+from infersweep.serving.predictor import DESCRIPTION, OTHER_PYTHON, Predictor
 
-if TYPE_CHECKING:
-    from infersweep.plan.jobs import Job
-
-PIPELINE = "pipeline"
 _RUN = '''\
 """Runs the model in this folder. Install what it needs: pip install -r requirements.txt
 
@@ -34,52 +31,13 @@ From Python: `predict = run.load()`, then `predict(INPUT)`.
 """
 
 import sys
-from pathlib import Path
 
-from serving.predictor import Predictor, command
-
-HERE = Path(__file__).parent
-
-
-def load(hide_torch: bool = False) -> Predictor:
-    """Refuses a CPU on which the model would crash or be wrong."""
-    return Predictor("serving.session:Session", HERE, HERE, hide_torch)
-
+from serving.predictor import command
+from serving.predictor import load_export as load
 
 if __name__ == "__main__":
     sys.exit(command(load, "run.py", sys.argv[1:]))
 '''
-
-
-def describe_pipeline(job: "Job", facts: Facts) -> list[Path]:
-    """Saves the tokenizer or processor, and how to use it with the job's artifact."""
-    folder, task, shapes = job.folder / PIPELINE, job.task, job.request.shapes
-    folder.mkdir(exist_ok=True)
-    originals = descriptions(task.source.described_in, task.source.trusted)
-    copies = [shutil.copyfile(file, folder / file.name) for file in originals]
-    if not job.fixed_gears:
-        shapes = task.served_shapes(shapes)
-    elif task.pads_rows:  # the longest gear then serves any text that the others do
-        name = next(iter(shapes))
-        shapes = max(job.request.gears, key=lambda gear: prod(gear[name][1:]))
-    interpreter, runtime = (
-        job.backend.interpreter(job.manifest),
-        job.backend.runtime_on(job.cohort.device),
-    )
-    description = {
-        "format_version": FORMAT_VERSION,
-        "pipeline": task.pipeline,
-        "only_arrays": task.only_arrays,
-        "setup": asdict(task.setup(shapes, job.fixed_gears)),
-        "threads": len(job.request.cores),
-        "cpu_needs": facts.cpu_needs,
-        "device": job.cohort.device,
-        "libraries": ["numpy", *(() if interpreter else runtime), *task.libraries],
-        "python": interpreter and interpreter.path,
-        "runtime": runtime,
-    }
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
-    return [*copies, folder / DESCRIPTION]
 
 
 def load(folder: Path, hide_torch: bool = False) -> Predictor:
@@ -93,7 +51,7 @@ def load(folder: Path, hide_torch: bool = False) -> Predictor:
     try:
         return Predictor(backend.session, *parts, hide_torch)
     except ImportError as error:
-        raise InputError(f"{error}. {install_advice(backend)}") from None
+        raise InputError(f"{error}. {backend.install_advice}") from None
 
 
 def export(folder: Path, destination: Path) -> Result:
@@ -101,23 +59,18 @@ def export(folder: Path, destination: Path) -> Result:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"{destination} is in the way. Name a new or an empty folder.")
     module, _, session = find_backend(result.variant.backend).session.partition(":")
-    modules = {file.name: file for file in Path(serving.__file__).parent.glob("*.py")}
-    modules["session.py"] = Path(getattr(find_spec(module), "origin", ""))
     versions = result.environment["libraries"]
     libraries = dict.fromkeys(json.loads((job / PIPELINE / DESCRIPTION).read_bytes())["libraries"])
 
     with _filling(destination) as draft:
         _copy_what_was_scored(job, result, draft)
-        shutil.copy(job / "result.json", draft)
+        shutil.copy(result_file(job), draft / RESULT)
         shutil.copy(job / "manifest.yaml", draft)
-        (draft / "serving").mkdir()
-        for name, file in modules.items():
-            code = re.sub(
-                r"from infersweep\.serving\.?", "from .", file.read_text(encoding="utf-8")
-            )
-            (draft / "serving" / name).write_text(code, encoding="utf-8")
-        with (draft / "serving" / "session.py").open("a") as own:
-            own.write(f"\n\nSession = {session}\n")
+        (code := draft / "serving").mkdir()
+        for file in Path(serving.__file__).parent.glob("*.py"):
+            shutil.copyfile(file, code / file.name)
+        shutil.copyfile(getattr(find_spec(module), "origin", ""), code / EXPORTED_MODULE)
+        (code / EXPORTED_CLASS).write_text(session, encoding="utf-8")
         (draft / "run.py").write_text(_RUN)
         (draft / "requirements.txt").write_text(_pins({name: versions[name] for name in libraries}))
         if other := result.environment.get("interpreter"):

@@ -1,18 +1,27 @@
 """A step makes an artifact: a folder of files, known by everything that went into it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, cast
 
 from infersweep.base.digests import digest, digest_package, library_version
 from infersweep.manifest import Record
+from infersweep.workers.pool import Import
+
+P = ParamSpec("P")
 
 
 def package_of(name: str) -> str:
-    """The top-level one of `module:name`."""
+    """The top-level package of `module:name`."""
     return name.partition(":")[0].partition(".")[0]
+
+
+def install_advice(libraries: Sequence[str], extra: str | None) -> str:
+    return "Install it with: pip install " + (
+        f"'infersweep[{extra}]'" if extra else " ".join(libraries)
+    )
 
 
 class Facts(Record):
@@ -65,6 +74,23 @@ class Step:
     """Nothing else of ours may run meanwhile."""
     measures: bool = False
     """Its time or memory is a result."""
+    imports: Sequence[Import] = ()
+
+    @staticmethod
+    def of(
+        worker: str,
+        function: Callable[Concatenate[Path, P], Facts],
+        /,
+        *_: P.args,
+        **given: P.kwargs,
+    ) -> "Step":
+        """A step whose keyword arguments mypy checks, if the parent can import its function."""
+        return Step(f"{function.__module__}:{function.__name__}", given, worker, ("numpy",))
+
+    @property
+    def folder(self) -> Path:
+        """Stands for its artifact's folder, among the arguments of `Step.of`."""
+        return cast(Path, self)
 
     @cached_property
     def digest(self) -> str:

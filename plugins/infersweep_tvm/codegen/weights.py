@@ -1,12 +1,11 @@
 """The file of packed weights."""
 
-import hashlib
 from typing import Any, BinaryIO
 
-import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
+from infersweep_tvm.lowering.program import content_key, raw_bytes
 from infersweep_tvm.session import ALIGNMENT
 
 
@@ -22,14 +21,6 @@ class WeightsFile:
         if (key := content_key(array)) not in self._numbers:
             self._numbers[key] = len(self.entries)
             self.entries.append((self.file.tell(), array.shape, array.dtype.name))
-            self.file.write(_bytes(array))
+            self.file.write(raw_bytes(array))
             self.file.write(bytes(-array.nbytes % ALIGNMENT))
         return self._numbers[key]
-
-
-def content_key(array: NDArray[Any]) -> object:
-    return hashlib.sha256(_bytes(array)).digest(), array.shape, array.dtype.name
-
-
-def _bytes(array: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

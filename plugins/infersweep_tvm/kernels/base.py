@@ -1,5 +1,7 @@
 """What every kernel provides."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.base.digests import digest
 from infersweep.serving.tensors import Shape, format_shape
 from infersweep_tvm.kernels.code import Buffer, Code, lanes_of
 from infersweep_tvm.kernels.formula import Formula
@@ -91,7 +92,8 @@ class Workload:
 
     @cached_property
     def name(self) -> str:
-        return f"{type(self.kernel).__name__.lower()}_{digest(repr(self))[:12]}"
+        hashed = hashlib.sha256(json.dumps(repr(self)).encode())  # stored records use these names
+        return f"{type(self.kernel).__name__.lower()}_{hashed.hexdigest()[:12]}"
 
     @property
     def sizes(self) -> str:

@@ -1,13 +1,14 @@
 """A lowered model: our kernels and TVM's own operators, in order, over flat tensors."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.codegen.weights import content_key
 from infersweep_tvm.kernels.base import Schedule, Weights, Workload, distance, packing
 from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.target import Processor
@@ -86,3 +87,11 @@ def shared_packing(
             own = min(fitting or [own], key=lambda one: distance(one, own))
         schedules[name] = own
     return schedules
+
+
+def content_key(array: NDArray[Any]) -> object:
+    return hashlib.sha256(raw_bytes(array)).digest(), array.shape, array.dtype.name
+
+
+def raw_bytes(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -33,7 +33,7 @@ class _Built:
     weights: Weights | None
 
 
-class Bench:
+class KernelTimer:
     """In a model, the other layers push a kernel's weights out of the cache before it runs again.
 
     So each timed call reads its weights from another part of a pool as large as the model's.

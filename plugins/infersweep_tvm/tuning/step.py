@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 
-from infersweep.base.hardware import Cpu, locked
+from infersweep.backend import Cpu
+from infersweep.base.files import locked
+from infersweep.bench.search import Evaluator
 from infersweep.cache import link_files
 from infersweep.errors import JobError, listing
 from infersweep.manifest import Tuning
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Facts
-from infersweep.tasks.base import Task
 from infersweep.workers.isolation import report_progress
 from infersweep_tvm.build import read_programs
 from infersweep_tvm.codegen.assembly import assemble
@@ -19,7 +20,7 @@ from infersweep_tvm.kernels.base import Schedule
 from infersweep_tvm.lowering.program import Launch, tunable
 from infersweep_tvm.session import WEIGHTS
 from infersweep_tvm.target import Processor, processor_of, runnable_target
-from infersweep_tvm.tuning.bench import Bench
+from infersweep_tvm.tuning.bench import KernelTimer
 from infersweep_tvm.tuning.confirm import FINALISTS, Referee
 from infersweep_tvm.tuning.records import (
     RECORDS,
@@ -40,23 +41,22 @@ def tune(
     settings: Tuning,
     given: Sequence[Trial],
     cpu: Cpu,
-    cores: Sequence[int],
-    task: Task,
+    evaluator: Evaluator,
     shapes: Sequence[Shapes],
     journal: Path,
     shown_at: Path,
     **gears: Path,
 ) -> Facts:
     """`journal` holds the trials of every search that differs from this one only in length."""
-    os.sched_setaffinity(0, cores)
+    os.sched_setaffinity(0, evaluator.target.cores)
     target = runnable_target(machine.mcpu, cpu)
     processor = processor_of(target, machine.threads)
     programs = read_programs(gears.values())
     referee = Referee(
         untuned,
         lambda folder, schedules: assemble(folder, programs, schedules, target, processor),
-        [task.samples(gear)[0] for gear in shapes],
-        machine.threads,
+        [evaluator.task.samples(gear)[0] for gear in shapes],
+        evaluator,
     )
     (profile,) = referee.kernel_seconds([untuned])
     launches = tunable(programs, processor)
@@ -67,7 +67,7 @@ def tune(
         if trial.machine == machine:
             search.learn(trial)
 
-    bench = Bench(target, processor, settings, (untuned / WEIGHTS).stat().st_size)
+    bench = KernelTimer(target, processor, settings, (untuned / WEIGHTS).stat().st_size)
     write_trials(shown_at / RECORDS, given)
     whole, ours = sum(profile.values()), list[Trial]()
     curve = [(0, (whole - search.seconds_saved) * 1e3)]
@@ -84,8 +84,8 @@ def tune(
     speedup = 1.0
     if chosen:
         referee.assemble(out, chosen)
-        measured = referee.speedup(out)
-        chosen, speedup = (chosen, measured["speedup"]) if measured["speedup_low"] > 1 else ({}, 1)
+        measured = evaluator.speedup(out, untuned, referee.samples)
+        chosen, speedup = (chosen, measured.value) if measured.low > 1 else ({}, 1)
     if not chosen:
         link_files(untuned, out)
     return Facts(
@@ -111,7 +111,11 @@ def _space(launch: Launch, processor: Processor, seconds: float) -> Space:
 
 
 def _trials(
-    journal: Path, search: Search, bench: Bench, launches: Mapping[str, Launch], machine: Machine
+    journal: Path,
+    search: Search,
+    bench: KernelTimer,
+    launches: Mapping[str, Launch],
+    machine: Machine,
 ) -> Iterator[Trial]:
     """Those that ran before, then new ones."""
     earlier = surviving_trials(journal)

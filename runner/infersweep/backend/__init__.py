@@ -3,38 +3,42 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import ConfigDict
 
-from infersweep.backend.targets import Interpreter, environment_python, find_interpreter
+from infersweep.backend.recipes import STANDARD, Recipe
+from infersweep.backend.targets import Target, in_other_python
 from infersweep.base.digests import library_version
-from infersweep.base.hardware import Cpu
+from infersweep.base.gpu import this_gpu
+from infersweep.base.hardware import Cpu, this_cpu
 from infersweep.errors import InputError, UnsupportedError, suggest
 from infersweep.manifest import Manifest, Record
 from infersweep.model.source import Source
 from infersweep.serving.tensors import Shapes
-from infersweep.steps import Step
+from infersweep.steps import Step, install_advice
+from infersweep.tasks.base import Task
 
-if TYPE_CHECKING:
-    from infersweep.tasks.base import Task
+__all__ = ["ADAMW", "PLAIN", "Backend", "Cpu", "OperatorTime", "Options", "Request", "Source"]
+
+ADAMW = {"lr": 2e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+"""The optimizer's settings for every backend that trains, so that their losses can be compared."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """All that a backend may build from."""
+    """What a backend is told of a job."""
 
     manifest: Manifest
-    task: "Task"
+    task: Task
     shapes: Shapes
     gears: tuple[Shapes, ...]
     """All that the artifact must serve, the job's own shapes among them."""
     calibration: Step | None
     """Makes a folder of .npz files, each with the inputs of one call."""
-    cpu: Cpu
     cores: tuple[int, ...]
     folder: Path
     """Where the job's artifact will be shown. A long step may write its progress there."""
@@ -45,7 +49,15 @@ class Request:
 
     @property
     def backend(self) -> "Backend":
-        return find_backend(self.manifest.backend.name)
+        return backend_for(self.manifest)
+
+    @cached_property
+    def target(self) -> Target:
+        return self.backend.target(self.manifest, self.cores)
+
+    @property
+    def cpu(self) -> Cpu:
+        return self.target.cpu
 
 
 class Options(Record):
@@ -81,6 +93,10 @@ class Backend(ABC):
     """If `libraries` cannot live beside ours: the name of the environment that has them."""
     supports: ClassVar[Mapping[str, Sequence[str]]] = {}
     """The values that it honours of each setting in PLAIN, where those are not all."""
+    recipes: ClassVar[Sequence[Recipe]] = ()
+    """The quantizations that it can build."""
+    for_scope: ClassVar[Mapping[str, "Backend"]] = {}
+    """Other backends that take over in some scopes, as training needs its own steps and session."""
     options: ClassVar[type[Record]] = Options
     fixes_shapes: ClassVar[bool] = False
     """Whether its artifact serves only the request's gears, and no other shape."""
@@ -99,30 +115,36 @@ class Backend(ABC):
         """Texts for the job's convert/ folder, which gets them even if nothing can be built."""
         return {}
 
-    def session_for(self, scope: str) -> str:
-        return self.session
-
     def runtime_on(self, device: str) -> tuple[str, ...]:
         return self.runtime or self.libraries
 
+    @property
+    def install_advice(self) -> str:
+        return install_advice(self.libraries, self.extra)
+
     def offers(self, key: str) -> Sequence[str]:
-        return self.supports.get(key, PLAIN[key])
+        declared = [recipe.name for recipe in self.recipes if key == "quantization"]
+        return [*self.supports.get(key, PLAIN[key]), *declared]
 
-    def interpreter(self, manifest: Manifest) -> Interpreter | None:
-        """The one that runs its sessions, unless that is ours."""
-        python = manifest.backend.python or environment_python(self.environment)
-        return find_interpreter(python, self.runtime_on(manifest.device)) if python else None
+    def recipe(self, name: str) -> Recipe:
+        """Its own recipe of that name, or else the one that another backend knows."""
+        own = (recipe for recipe in self.recipes if recipe.name == name)
+        if not (found := next(own, None) or known_recipes().get(name)):
+            advice = suggest(name, known_recipes())
+            raise InputError(f"There is no quantization named {name}. {advice}")
+        return found
 
-    def versions(self, manifest: Manifest) -> Mapping[str, str | None]:
-        """Of its libraries, where its sessions run."""
-        if interpreter := self.interpreter(manifest):
-            return interpreter.libraries
-        names = *self.libraries, *self.runtime_on(manifest.device)
-        return {name: library_version(name) for name in names}
+    def target(self, manifest: Manifest, cores: tuple[int, ...] = ()) -> Target:
+        device, runtime = manifest.device, self.runtime_on(manifest.device)
+        versions = {name: library_version(name) for name in (*self.libraries, *runtime)}
+        gpu = this_gpu() if device == "cuda" else None
+        ours = Target(self.session, device, cores, this_cpu(), gpu, runtime, versions)
+        return in_other_python(ours, manifest.backend.python, self.environment)
 
     def guest_step(self, request: Request, function: str, arguments: Mapping[str, Any]) -> Step:
-        """A step in its `environment`. The function gets its arguments through JSON."""
-        own = {"python": self.interpreter(request.manifest), "function": function, **arguments}
+        """A step that runs in its `environment`. The function gets its arguments through JSON."""
+        where = {"python": request.target.python, "versions": request.target.describe()}
+        own = {**where, "function": function, **arguments}
         return Step("infersweep.backend.targets:run_step", own, self.worker, code=(function,))
 
     def step(self, function: str, arguments: Mapping[str, Any], **more: Any) -> Step:
@@ -170,7 +192,28 @@ def find_backend(name: str) -> Backend:
     return installed_backends()[name]
 
 
+def backend_for(manifest: Manifest) -> Backend:
+    backend = find_backend(manifest.backend.name)
+    return backend.for_scope.get(manifest.measure.scope, backend)
+
+
+def known_recipes() -> dict[str, Recipe]:
+    declared = (recipe for backend in installed_backends().values() for recipe in backend.recipes)
+    return {recipe.name: recipe for recipe in (*declared, *STANDARD)}
+
+
+def recipe_of(manifest: Manifest) -> Recipe:
+    return backend_for(manifest).recipe(manifest.quantization.name)
+
+
+def is_lossy(manifest: Manifest) -> bool:
+    return (
+        recipe_of(manifest).lossy or manifest.precision != "fp32" or manifest.optimization == "O3"
+    )
+
+
 class _Broken(Backend):
+    session = ""
     libraries = ()
 
     def __init__(self, reason: str) -> None:

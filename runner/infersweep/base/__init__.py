@@ -1,1 +1,1 @@
-"""Building blocks that know nothing of models: records, hashes, files, locks and statistics."""
+"""Building blocks for every layer: hashes, files, locks, hardware and statistics."""

@@ -5,8 +5,6 @@ from ctypes import byref
 from dataclasses import dataclass
 from functools import cache
 
-from infersweep.manifest import Manifest
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -19,10 +17,6 @@ class Gpu:
         _call("cuCtxSetCurrent", context)
         _call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value / 1e6
-
-
-def gpu_for(manifest: Manifest) -> Gpu | None:
-    return this_gpu() if manifest.device == "cuda" else None
 
 
 @cache

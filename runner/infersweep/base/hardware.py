@@ -1,15 +1,10 @@
-"""This machine's CPU, and who may use it when."""
+"""This machine's CPU, cores and memory."""
 
-import fcntl
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-from infersweep.base.turns import OnWait, turn
 from infersweep.errors import InputError
 from infersweep.serving.host import (
     allowed_cpus,
@@ -23,8 +18,7 @@ from infersweep.serving.host import (
 _VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16")
 # What a CPU needs for each, in the form of Facts.cpu_needs.
 FULL_RANGE_INT8 = "avx512_vnni or avx_vnni or aarch64 or arm64"
-HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
-LOCK = ".lock"
+_HALF_PRECISION = {"bf16": "avx512_bf16 or amx_bf16 or bf16", "fp16": "avx512_fp16 or asimdhp"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,12 @@ class Cpu:
         return not self._has(FULL_RANGE_INT8)
 
     def computes_in(self, precision: str) -> bool:
-        return self._has(HALF_PRECISION[precision])
+        return self._has(self.need_for(precision))
+
+    @staticmethod
+    def need_for(precision: str) -> str:
+        """The instruction sets that computing in fp16 or bf16 needs, for `Facts.cpu_needs`."""
+        return _HALF_PRECISION[precision]
 
     def _has(self, need: str) -> bool:
         return meets({self.architecture, *self.instruction_sets}, need)
@@ -72,42 +71,3 @@ def usable_memory() -> float:
     limits = cgroup_values("memory", "memory.max", "memory.limit_in_bytes")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit, *_ in limits if limit.isdigit())])
-
-
-def using_machine(*, alone: bool, on_wait: OnWait | None = None) -> AbstractContextManager[None]:
-    """Work shares the machine and timing has it alone, across all infersweep processes."""
-    return machine_turn("turns", alone=alone, on_wait=on_wait)
-
-
-def machine_turn(
-    name: str, *, alone: bool, on_wait: OnWait | None = None
-) -> AbstractContextManager[None]:
-    folder = Path(f"/tmp/infersweep-{name}")  # not TMPDIR: all users must agree on it
-    if not folder.exists():
-        folder.mkdir(exist_ok=True)
-        with suppress(PermissionError):  # another user has just made it
-            folder.chmod(0o1777)
-    return turn(folder, alone=alone, on_wait=on_wait)
-
-
-@contextmanager
-def locked(folder: Path, *, exclusive: bool = True, wait: bool = True) -> Iterator[None]:
-    """Locks a folder. The kernel lets go when the process ends, however it ends.
-
-    Without `wait`, it raises BlockingIOError if the lock is taken. NFS shares only the locks of
-    files that are open for writing, so the lock is on a file inside.
-    """
-    mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
-    while True:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            handle = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:  # its last holder has just removed it
-            continue
-        try:
-            fcntl.flock(handle, mode)
-            if os.fstat(handle).st_nlink:  # else its last holder removed it meanwhile
-                yield
-                return
-        finally:
-            os.close(handle)

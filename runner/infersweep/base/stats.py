@@ -1,7 +1,8 @@
-"""Summaries of samples, and 95% intervals for ratios to the baseline."""
+"""95% intervals for ratios to the baseline: of latency, and of accuracy."""
 
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -9,26 +10,21 @@ from scipy.special import ndtri, stdtrit
 Rounds = Sequence[Sequence[float]]
 """Seconds a call, grouped by round."""
 
-CALLS_FOR_P99 = 100
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
 
 
-def latency(rounds: Rounds, batch: int) -> dict[str, float]:
-    ms = np.concatenate(rounds) * 1e3
-    summary = {"mean": ms.mean(), "max": ms.max(), "min": ms.min(), "std": ms.std(ddof=1)}
-    for percent in (50, 90, 99) if len(ms) >= CALLS_FOR_P99 else (50, 90):
-        summary[f"p{percent}"] = np.percentile(ms, percent)
-    metrics = {f"latency_{name}_ms": float(value) for name, value in summary.items()}
-    return metrics | {"throughput": float(batch * 1e3 / ms.mean())}
-
-
-def speedup(rounds: Rounds, baseline: Rounds) -> dict[str, float]:
+def speedup(rounds: Rounds, baseline: Rounds) -> Interval:
     """Calls within one process resemble each other, so the round is the unit of the interval."""
     ratio = np.median(np.concatenate(baseline)) / np.median(np.concatenate(rounds))
     logs = np.log([np.median(b) / np.median(r) for b, r in zip(baseline, rounds, strict=False)])
     margin = np.exp(stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / np.sqrt(len(logs)))
     # Fast rounds hold more calls, so the ratio of all calls may lie off the rounds' own centre.
     centres = ratio, np.exp(logs.mean())
-    return _interval("speedup", ratio, min(centres) / margin, max(centres) * margin)
+    return Interval(*map(float, (ratio, min(centres) / margin, max(centres) * margin)))
 
 
 def unpaired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
@@ -49,7 +45,7 @@ def same_placement(handover: float, other: float) -> bool:
     return max(handover, other) < 1.5 * min(handover, other)
 
 
-def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> dict[str, float]:
+def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -> Interval | None:
     """The ratio of mean scores on the same examples, with a paired (delta method) interval.
 
     A lossy variant that changed no answer in a small sample may still change some. So, as in
@@ -57,12 +53,8 @@ def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -
     """
     ours, theirs = np.asarray(scores, float), np.asarray(baseline, float)
     if theirs.sum() <= 0:
-        return {}
+        return None
     ratio = ours.sum() / theirs.sum()
     unseen = 2 if lossy or not np.allclose(ours, theirs, rtol=0, atol=1e-3) else 0
     margin = ndtri(0.975) * np.sqrt(np.square(ours - ratio * theirs).sum() + unseen) / theirs.sum()
-    return _interval("retention", ratio, max(0, ratio - margin), ratio + margin)
-
-
-def _interval(name: str, value: float, low: float, high: float) -> dict[str, float]:
-    return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}
+    return Interval(*map(float, (ratio, max(0, ratio - margin), ratio + margin)))

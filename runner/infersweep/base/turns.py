@@ -12,7 +12,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 OnWait = Callable[[str], None]
@@ -37,6 +37,22 @@ def turn(folder: Path, *, alone: bool, on_wait: OnWait | None = None) -> Iterato
             yield
         finally:
             ticket.unlink(missing_ok=True)
+
+
+def using_machine(*, alone: bool, on_wait: OnWait | None = None) -> AbstractContextManager[None]:
+    """Work shares the machine and timing has it alone, across all infersweep processes."""
+    return machine_turn("turns", alone=alone, on_wait=on_wait)
+
+
+def machine_turn(
+    name: str, *, alone: bool, on_wait: OnWait | None = None
+) -> AbstractContextManager[None]:
+    folder = Path(f"/tmp/infersweep-{name}")  # not TMPDIR: all users must agree on it
+    if not folder.exists():
+        folder.mkdir(exist_ok=True)
+        with suppress(PermissionError):  # another user has just made it
+            folder.chmod(0o1777)
+    return turn(folder, alone=alone, on_wait=on_wait)
 
 
 def _wait(ticket: Path, handle: int, on_wait: OnWait) -> None:

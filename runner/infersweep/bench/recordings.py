@@ -8,6 +8,8 @@ from infersweep.serving.remote_worker import Message, receive, send
 from infersweep.serving.tensors import Arrays
 
 _FILE = "outputs.bin"
+VARIES = "varies"
+"""A probe leaves this file beside its recording if the same inputs gave different outputs."""
 
 
 def record(folder: Path, outputs: Arrays, padded: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The steps that set one artifact's recorded outputs and predictions beside another's."""
+"""Steps that compare recorded outputs with the source's, and predictions with the baseline's."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from infersweep.base import stats
-from infersweep.bench.recordings import Paired, replay
-from infersweep.bench.sessions import GRADES, PREDICTIONS, VARIES
+from infersweep.bench.recordings import VARIES, Paired, replay
+from infersweep.bench.sessions import GRADES, PREDICTIONS
 from infersweep.errors import Status
+from infersweep.results.measurements import Measurements
 from infersweep.results.records import CHANGED, SCORING, Scoring
 from infersweep.steps import Facts
 from infersweep.tasks import comparator
@@ -26,7 +27,7 @@ def check(
     required: Collection[str] | None,
     tolerance: float | None,
 ) -> Facts:
-    """If ours cannot pass, it leaves the reason in a file that is named after the status."""
+    """If the check fails, it writes the reason to a file that is named after the job's status."""
     calls, reason = Paired(ours, exact, required), ""
     status: Status = "mismatch"
     if ours != exact and (exact / VARIES).exists():
@@ -45,7 +46,10 @@ def check(
         reason = comparator.mismatch(calls, tolerance) or varies
     if reason:
         (out / status).write_text(reason, encoding="utf-8")
-    return Facts(metrics=comparator.distances(calls))
+    largest, cosine = comparator.distances(calls)
+    return Facts(
+        metrics=Measurements(output_max_abs_diff=largest, output_cosine=cosine).model_dump()
+    )
 
 
 def _undefined_output(folder: Path) -> str | None:
@@ -72,7 +76,8 @@ def against_baseline(
     metrics, weakest = dict(grades.metrics), ""
     lengths = [prediction["length"] for prediction in predictions if prediction["length"]]
     if lengths:
-        metrics["truncated"] = fmean(prediction["truncated"] for prediction in predictions)
+        cut = fmean(prediction["truncated"] for prediction in predictions)
+        metrics |= Measurements(truncated=cut).model_dump()
     if baseline:
         their_predictions, their_grades = _read(baseline)
         for name, value in grades.metrics.items():
@@ -87,9 +92,10 @@ def against_baseline(
         if not examples.labels:
             grades = agreement
             their_grades = Grades({}, {name: [1.0] * len(mine) for name in agreement.scores})
-        weakest, retention = _retention(grades, their_grades, lossy)
-        most = np.inf if examples.labels else 1.0
-        metrics |= {name: min(most, value) for name, value in retention.items()}
+        weakest, retention = _retention(
+            grades, their_grades, lossy, np.inf if examples.labels else 1
+        )
+        metrics |= retention.model_dump()
         changed = list(_changed_answers(task, examples, mine, theirs))
         about = {"count": len(changed), "of": len(mine), "examples": changed}
         (out / CHANGED).write_text(json.dumps(about))
@@ -111,13 +117,16 @@ def _read(scored: Path) -> tuple[list[dict[str, Any]], Grades]:
         return list(map(json.loads, lines)), Grades(**json.loads((scored / GRADES).read_bytes()))
 
 
-def _retention(ours: Grades, baseline: Grades, lossy: bool) -> tuple[str, dict[str, float]]:
-    """A job must keep each metric that has scores, so the one that it keeps least counts."""
+def _retention(
+    ours: Grades, baseline: Grades, lossy: bool, most: float
+) -> tuple[str, Measurements]:
+    """A job must keep every metric, so this gives the one that it keeps least of, and how much."""
     each = {n: stats.retention(own, baseline.scores[n], lossy) for n, own in ours.scores.items()}
-    if not (each := {name: interval for name, interval in each.items() if interval}):
-        return "", {}
-    weakest = min(each, key=lambda name: round(each[name]["retention"], 9))
-    return weakest, {key: min(one[key] for one in each.values()) for key in each[weakest]}
+    if not (known := {name: interval for name, interval in each.items() if interval}):
+        return "", Measurements()
+    value, low, high = (min(most, *ends) for ends in zip(*known.values(), strict=True))
+    weakest = min(known, key=lambda name: round(known[name].value, 9))
+    return weakest, Measurements(retention=value, retention_low=low, retention_high=high)
 
 
 def _changed_answers(

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from infersweep.base.digests import digest, hash_file
-from infersweep.base.hardware import locked
+from infersweep.base.files import locked
 from infersweep.base.turns import OnWait, turn
 from infersweep.errors import InputError
 from infersweep.manifest import Record
@@ -17,6 +17,7 @@ from infersweep.workers.pool import Call, Reply
 
 STEPS, SEARCHES, RUNNING = "steps", "searches", "running"
 _TURNS = "turns"
+Execute = Callable[[Call[Facts | None]], Reply[Facts | None]]
 
 
 class Entry(Record):
@@ -49,9 +50,7 @@ def in_use(cache_dir: Path) -> Iterator[None]:
             shutil.rmtree(mark, ignore_errors=True)
 
 
-def build(
-    step: Step, cache_dir: Path, execute: Callable[[Call], Reply], on_wait: OnWait | None = None
-) -> Artifact:
+def build(step: Step, cache_dir: Path, execute: Execute, on_wait: OnWait | None = None) -> Artifact:
     home = cache_dir / STEPS / step.digest
     with locked(home, exclusive=False):  # against pruning
         if not (entry := _valid_entry(home)):
@@ -64,6 +63,11 @@ def build(
                     entry = _make(step, inputs, home, execute)
         os.utime(home)
     return Artifact(home / "done" / "files", entry.facts, entry.seconds, entry.hashes)
+
+
+def search_folder(cache_dir: Path, *key: object) -> Path:
+    """Where a search keeps its journal between runs. Pruning spares it while it is locked."""
+    return cache_dir / SEARCHES / digest(key)
 
 
 def is_built(step: Step, cache_dir: Path) -> bool:
@@ -88,9 +92,7 @@ def read_entry(home: Path) -> Entry | None:
         return None
 
 
-def _make(
-    step: Step, inputs: dict[str, Artifact], home: Path, execute: Callable[[Call], Reply]
-) -> Entry:
+def _make(step: Step, inputs: dict[str, Artifact], home: Path, execute: Execute) -> Entry:
     for leftover in (home / "done", *home.glob("draft-*")):
         with suppress(BlockingIOError), locked(leftover, wait=False):  # a stopped sweep's stays
             shutil.rmtree(leftover, ignore_errors=True)
@@ -103,7 +105,15 @@ def _make(
         try:
             out.mkdir()
             reply = execute(
-                Call(step.worker, step.function, arguments, alone, step.search, measures)
+                Call(
+                    step.worker,
+                    step.function,
+                    arguments,
+                    step.imports,
+                    alone,
+                    step.search,
+                    measures,
+                )
             )
             facts, files = Facts(), _files(out)
             for artifact in inputs.values():

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from infersweep.base.hardware import LOCK, locked
+from infersweep.base.files import LOCK, locked
 from infersweep.cache import RUNNING, SEARCHES, STEPS, read_entry
 
 

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import infersweep
 from infersweep.base.files import expanded
+from infersweep.errors import InputError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "": 86_400}
 _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12, "": 1e6}
@@ -23,7 +23,10 @@ def inspect(words: Sequence[str]) -> int:
     parser.add_argument("model", help="an .onnx file, a checkpoint folder or a Hub id")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args(words)
-    found = infersweep.inspect(arguments.model)
+
+    from infersweep.cli import inspection
+
+    found = inspection.inspect(arguments.model)
     print(json.dumps(asdict(found), indent=2, ensure_ascii=False) if arguments.json else found)
     return 0
 
@@ -71,7 +74,7 @@ def report(words: Sequence[str]) -> int:
 
     verdicts, folders = join(arguments.sweeps)
     if not verdicts:
-        raise infersweep.InputError("No job has finished yet. Run the sweep again to go on.")
+        raise InputError("No job has finished yet. Run the sweep again to go on.")
     page = arguments.output or (Path() if arguments.sweeps[1:] else arguments.sweeps[0]) / PAGE
     page = page if page.suffix == ".html" else page / PAGE
     page.parent.mkdir(parents=True, exist_ok=True)

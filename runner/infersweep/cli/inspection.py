@@ -3,9 +3,10 @@
 import shlex
 from dataclasses import dataclass
 
-from infersweep.manifest import Model
-from infersweep.model.shapes import OPEN, example_shapes, outline
+from infersweep.manifest import OPEN, Model
+from infersweep.model.shapes import example_shapes, outline
 from infersweep.model.source import inferred_task, resolve_source
+from infersweep.model.task_kinds import TENSORS
 from infersweep.serving.tensors import TensorSpec, format_shapes
 from infersweep.tasks import task_for
 
@@ -56,7 +57,7 @@ def inspect(name: str) -> Inspection:
     has_weights = header or any(file.suffix in (".safetensors", ".bin") for file in source.files)
     return Inspection(
         source=name,
-        task=None if source.task == "tensors" else source.task,
+        task=None if source.task == TENSORS else source.task,
         inputs=dict(header.inputs) if header else task.checkpoint_inputs(),
         outputs=dict(header.outputs) if header else task.checkpoint_outputs(),
         opset=header.opsets.get("ai.onnx") if header else None,

@@ -8,8 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from infersweep.base.files import require_working_folder
-from infersweep.base.hardware import locked
+from infersweep.base.files import locked, require_working_folder
 from infersweep.base.progress import Progress
 from infersweep.compose.manifests import Batch, launch
 from infersweep.errors import InputError
@@ -96,7 +95,7 @@ class _Runner:
     def run(self, batch: Batch) -> list[float]:
         """Gives what a sweeper such as Optuna's minimises, for each manifest."""
         # Here, so that a wrong key is refused before SciPy and the tasks are imported.
-        from infersweep.plan.jobs import plan
+        from infersweep.plan.expansion import plan
         from infersweep.report.finish import check_store
         from infersweep.results.records import LAUNCHER_LOGS, read_result
         from infersweep.results.verdict import cost
@@ -129,6 +128,6 @@ class _Runner:
         else:
             run(jobs, self.workers, self.progress, claim(), also_check=open_store)
         return [
-            min(cost(read_result(job.folder)) for job in jobs if number in job.order.requested_by)
+            min(cost(read_result(job.folder)) for job in jobs if number in job.requested_by)
             for number in range(len(batch.manifests) if batch.searched else 0)
         ]

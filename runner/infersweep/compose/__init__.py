@@ -1,1 +1,1 @@
-"""Everything that touches Hydra."""
+"""Turns the command line and YAML files into manifests. Only this package uses Hydra."""

@@ -1,23 +1,18 @@
 """Runs functions through the Hydra launcher that the user chose, each in a launch of its own.
 
-A launch of many gives up at its first dead worker, and loses track of the others.
+Given several jobs at once, a launcher stops at the first dead worker and loses track of the rest.
 """
 
-import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.config_store import ConfigStore
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from infersweep.compose.manifests import own_hydra
+from infersweep.compose.hydra_internals import multirun_config, new_launcher, stored
+from infersweep.compose.manifests import CONF
 from infersweep.errors import InputError
 
 _MOST_AT_ONCE = 256
@@ -31,16 +26,6 @@ _RAY_DEFAULTS: dict[str, dict[str, object]] = {
     },
     "remote": {"scheduling_strategy": "SPREAD"},  # else jobs queue on one node while others idle
 }
-
-
-@dataclass(frozen=True)
-class _Composed:
-    """Stands in for Hydra's loader, which threads cannot share and nodes do not need."""
-
-    config: DictConfig
-
-    def load_sweep_config(self, *_: object) -> DictConfig:
-        return copy.deepcopy(self.config)
 
 
 class Launcher:
@@ -64,10 +49,7 @@ class Launcher:
 
     def _instance(self, task: Callable[[DictConfig], None]) -> Any:
         with self._lock:
-            config: Any = copy.deepcopy(self._config)
-            loader: Any = _Composed(config)
-            context = HydraContext(config_loader=loader, callbacks=Callbacks(config))
-            return Plugins.instance().instantiate_launcher(context, task, config)
+            return new_launcher(self._config, task)
 
 
 @contextmanager
@@ -87,17 +69,16 @@ def launcher_for(asked: DictConfig, logs: Path) -> Iterator[Launcher]:
             settings["ray"][part] = defaults | {key: v for key, v in given if v is not None}
     else:  # its jobs inherit these
         variables = {name: v for name, v in variables.items() if name not in asked.job.env_copy}
-    with own_hydra() as hydra:
-        overrides = ["hydra.sweep.subdir=.", "hydra.output_subdir=null"]
-        config = hydra.compose_config("config", overrides, RunMode.MULTIRUN)
+    with multirun_config(CONF, ["hydra.sweep.subdir=.", "hydra.output_subdir=null"]) as config:
         with flag_override(config.hydra, ["readonly", "struct"], False):
             config.hydra.launcher, config.hydra.job.env_set = settings, variables
             config.hydra.sweep.dir = str(logs)
-        experiments = ConfigStore.instance().repo.pop("experiment")
+        experiments = stored("experiment").copy()
+        stored("experiment").clear()
         try:
             yield Launcher(config)
         finally:
-            ConfigStore.instance().repo["experiment"] = experiments
+            stored("experiment").update(experiments)
     # Not after an interruption: a queued job would hold its node for a minute, waiting for it.
     for pickled in logs.rglob("*.pkl"):
         pickled.unlink(missing_ok=True)

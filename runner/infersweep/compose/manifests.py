@@ -3,27 +3,22 @@
 import copy
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
-from hydra import initialize_config_dir
-from hydra._internal.callbacks import Callbacks
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from infersweep.backend import backend_options, installed_backends
+from infersweep.backend import backend_options, installed_backends, known_recipes
+from infersweep.compose.hydra_internals import multirun_config, run_sweeper, stored
 from infersweep.compose.overrides import checked
 from infersweep.errors import InputError, suggest, without_secrets
 from infersweep.manifest import MAX_JOBS, Manifest, unknown_key, validate
@@ -40,6 +35,8 @@ _EXTRAS = {"sweeper/optuna": "optuna", "launcher/ray": "ray", "launcher/submitit
 def choices(group: str) -> list[str]:
     if group == "backend":
         return sorted(installed_backends())
+    if group == "quantization":
+        return sorted(known_recipes())
     folder = EXPERIMENTS if group == "experiment" else CONF / group
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
@@ -94,43 +91,22 @@ def launch(
     arguments, counts = _checked(overrides)
     given = {key: value for key, _, value in (one.partition("=") for one in arguments)}
     # Hydra saves the raw overrides, passwords included, so its folder is not kept.
-    with TemporaryDirectory() as scratch, own_hydra() as hydra:
+    with TemporaryDirectory() as scratch:
+        arguments.append(f"hydra.sweep.dir={QuotedString(scratch, Quote.single).with_quotes()}")
         try:
-            arguments.append(f"hydra.sweep.dir={QuotedString(scratch, Quote.single).with_quotes()}")
-            _multirun(hydra, task, arguments, math.prod(counts.values()))
+            with multirun_config(CONF, arguments) as config:
+                _require_few_jobs(config.hydra.sweeper, math.prod(counts.values()))
+                with read_write(config.hydra):  # ours sees each batch first, to plan it as a whole
+                    config.hydra.launcher = _OUR_LAUNCHER
+                run_sweeper(config, task)
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error) from None
 
 
-def _multirun(hydra: Any, task: Callable[..., object], arguments: list[str], grid: int) -> None:
-    """Hydra's own, except that our launcher takes each batch first: it must be planned whole."""
-    config = hydra.compose_config("config", arguments, RunMode.MULTIRUN)
-    sweeper = config.hydra.sweeper
+def _require_few_jobs(sweeper: DictConfig, grid: int) -> None:
     jobs = grid if sweeper._target_.endswith("BasicSweeper") else sweeper.get("n_trials", 0)
     if jobs > MAX_JOBS:
         raise InputError(f"The sweep has {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Split it.")
-    with read_write(config.hydra):
-        config.hydra.launcher = _OUR_LAUNCHER
-    overrides: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
-    callbacks = Callbacks(config)
-    callbacks.on_multirun_start(config=config, config_name="config")
-    context = HydraContext(config_loader=hydra.config_loader, callbacks=callbacks)
-    Plugins.instance().instantiate_sweeper(
-        config=config, hydra_context=context, task_function=task
-    ).sweep(arguments=overrides)
-    callbacks.on_multirun_end(config=config, config_name="config")
-
-
-@contextmanager
-def own_hydra() -> Iterator[Any]:
-    """The caller may be a Hydra application itself."""
-    callers = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            yield GlobalHydra.instance().hydra
-    finally:
-        GlobalHydra.instance().hydra = callers
 
 
 def _manifest(config: DictConfig, default_output: Path) -> Manifest:
@@ -145,6 +121,8 @@ def _register_groups() -> None:
     options = dict.fromkeys(backend_options())
     for name in installed_backends():
         ConfigStore.instance().store(name, {"name": name, **options}, group="backend")
+    for name in known_recipes():
+        ConfigStore.instance().store(name, {"name": name}, group="quantization")
     for path in EXPERIMENTS.glob("*.yaml"):
         _register_experiment(path, path.stem)
 
@@ -178,7 +156,7 @@ def _checked(overrides: Sequence[str]) -> tuple[list[str], dict[str, int]]:
         key, _, value = override.partition("=")
         if key.lstrip("+") == "experiment":
             name = _experiment(value, keys)
-            node = ConfigStore.instance().repo.get("experiment", {}).get(f"{name}.yaml")
+            node = stored("experiment").get(f"{name}.yaml")
             axes = node and OmegaConf.select(node.node, "hydra.sweeper.params")
             counts = {k: checked(f"{k}={v}")[1] for k, v in (axes or {}).items()} | counts
             arguments.append(f"experiment={name}")

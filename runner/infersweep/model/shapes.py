@@ -1,49 +1,19 @@
-"""Shapes as users write them: `input_shape`, and the gears of `dynamic_dims`."""
+"""Works out a shape for each of a model's inputs, from `input_shape` and `dynamic_dims`."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from infersweep.errors import InputError, suggest
+from infersweep.manifest import OPEN, UNNAMED
 from infersweep.serving.tensors import Shape, Shapes, TensorSpec, format_shape, format_shapes
 
-UNNAMED = ""
-OPEN = -1
-"""An axis whose size is not yet known. A gear may give it."""
 MAX_ELEMENTS = 2**30
 
-Inputs = Mapping[str, TensorSpec]
+InputSpecs = Mapping[str, TensorSpec]
 
 
-def parse_shapes(value: str | Mapping[str, str | Sequence[int]] | Sequence[int] | None) -> Shapes:
-    """Reads `input_shape`. A shape given without a name is under UNNAMED."""
-    if value is None:
-        return {}
-    if isinstance(value, Mapping):
-        return {name: _parse_shape(dims) for name, dims in value.items()}
-    if not isinstance(value, str):
-        return {UNNAMED: _parse_shape(value)}
-    # Names may hold colons, as in TensorFlow's input:0, so the shape follows the last one.
-    parts = [part.strip().rpartition(":") for part in value.strip("; ").split(";")]
-    shapes = {name: _parse_shape(dims) for name, _, dims in parts}
-    if len(shapes) < len(parts) or (len(parts) > 1 and UNNAMED in shapes):
-        raise InputError(f"input_shape={value} must name each input once, as in 'a:1x3;b:1x8'.")
-    return shapes
-
-
-def _parse_shape(dims: str | Sequence[int]) -> Shape:
-    text = dims.strip("[] ") if isinstance(dims, str) else format_shape(dims)
-    sizes = [] if text in ("", "scalar") else re.split(r"\s*[xX,]\s*", text)
-    if not all(re.fullmatch(r"-1|[0-9]{1,18}", size) for size in sizes):
-        raise InputError(
-            f"input_shape: {text} is not a shape. Give whole sizes, as in 1x128 or "
-            "data:1x3x224x224."
-        )
-    return tuple(map(int, sizes))
-
-
-def outline(inputs: Inputs, requested: Shapes, usual: Shape = ()) -> Shapes:
+def outline(inputs: InputSpecs, requested: Shapes, usual: Shape = ()) -> Shapes:
     """A shape for every input: as requested, else by its axes' names, else `usual`, else OPEN."""
     for name in requested.keys() - inputs.keys() - {UNNAMED}:
         raise InputError(f"input_shape: the model has no input {name}. {suggest(name, inputs)}")
@@ -74,7 +44,7 @@ def _may_take(spec: TensorSpec, shape: Shape) -> bool:
 
 
 def gears(
-    inputs: Inputs, requested: Shapes, usual: Shape, dynamic_dims: Sequence[Shape] | None
+    inputs: InputSpecs, requested: Shapes, usual: Shape, dynamic_dims: Sequence[Shape] | None
 ) -> list[Shapes]:
     """The shapes for each gear, or the only ones. An InputError if any size stays unknown."""
     shapes = outline(inputs, requested, usual)
@@ -99,7 +69,7 @@ def gears(
     return result
 
 
-def unmarked_dims(inputs: Inputs, wanted: list[Shapes]) -> tuple[Shape, ...]:
+def unmarked_dims(inputs: InputSpecs, wanted: list[Shapes]) -> tuple[Shape, ...]:
     """The `dynamic_dims` that give these gears from any one of them, with no axis marked -1.
 
     A job's manifest names its own gear as input_shape, and must still say what it was built for.
@@ -118,7 +88,7 @@ def unmarked_dims(inputs: Inputs, wanted: list[Shapes]) -> tuple[Shape, ...]:
     return tuple(sum((free(gear, name) for name in inputs), ()) for gear in wanted)
 
 
-def _opened(shapes: Shapes, inputs: Inputs, count: int) -> Shapes:
+def _opened(shapes: Shapes, inputs: InputSpecs, count: int) -> Shapes:
     """One size is for the batch, or else the only dynamic axis. More are for the last ones."""
     batched = any(shape and not inputs[name].fixed(0) for name, shape in shapes.items())
     opened = {}
@@ -135,7 +105,7 @@ def _opened(shapes: Shapes, inputs: Inputs, count: int) -> Shapes:
     return opened
 
 
-def _checked(shapes: Shapes, inputs: Inputs, usual: Shape) -> Shapes:
+def _checked(shapes: Shapes, inputs: InputSpecs, usual: Shape) -> Shapes:
     for name, shape in shapes.items():
         if OPEN in shape:
             raise InputError(f"The model's input {name} has dynamic axes. {advice(inputs, usual)}")
@@ -146,7 +116,7 @@ def _checked(shapes: Shapes, inputs: Inputs, usual: Shape) -> Shapes:
     return shapes
 
 
-def example_shapes(inputs: Inputs, usual: Shape = ()) -> Shapes:
+def example_shapes(inputs: InputSpecs, usual: Shape = ()) -> Shapes:
     """Sizes that are likely to run. An axis has one size in all the inputs that name it."""
     shapes, named = outline(inputs, {}, usual), dict[int | str, int]()
     is_batched = any(shape[:1] == (OPEN,) for shape in shapes.values())
@@ -168,7 +138,7 @@ def example_shapes(inputs: Inputs, usual: Shape = ()) -> Shapes:
     return {name: tuple(guess(name, shape)) for name, shape in shapes.items()}
 
 
-def advice(inputs: Inputs, usual: Shape) -> str:
+def advice(inputs: InputSpecs, usual: Shape) -> str:
     declared = "; ".join(f"{name} {spec.describe()}" for name, spec in inputs.items())
     example = format_shapes(example_shapes(inputs, usual))
     override = f"\"input_shape='{example}'\"" if ";" in example else f"input_shape={example}"

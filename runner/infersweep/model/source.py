@@ -1,17 +1,17 @@
 """Finds the model that a manifest names: on the Hub, in a folder, or in an ONNX file."""
 
 import json
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from infersweep.base.digests import digest, digest_files
+from infersweep.base.onnx_header import OnnxHeader
 from infersweep.errors import InputError, suggest
 from infersweep.manifest import Model
 from infersweep.model import hub
-from infersweep.serving.tensors import TensorSpec
+from infersweep.model.task_kinds import TASK_KINDS, TENSORS
 
 SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 _DESCRIPTIONS = (
@@ -27,42 +27,12 @@ _SENTENCE_TRANSFORMERS = (
 """An export gets what they say, and not the files: Optimum would take it for that library's."""
 _DOWNLOADED = (*_DESCRIPTIONS, _INDEX, _CODE, *_SENTENCE_TRANSFORMERS)
 
-_TASK_BY_HEAD = {
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-    "ForImageClassification": "image-classification",
-}
+_TASK_BY_HEAD = {kind.head: name for name, kind in TASK_KINDS.items() if kind.head}
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _AUDIO_KEYS = {"num_mel_bins", "conv_dim", "input_feat_per_channel", "sampling_rate"}
 _USUAL_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "pixel_values"}
-_TASKS = (*_TASK_BY_HEAD.values(), "feature-extraction")
-_OTHER_NAMES = {"sentence-similarity": "feature-extraction", "ner": "token-classification"}
-
-
-@dataclass(frozen=True)
-class OnnxHeader:
-    """What an ONNX file declares. It is here so that a worker gets it without importing onnx."""
-
-    inputs: dict[str, TensorSpec]
-    outputs: dict[str, TensorSpec]
-    opsets: dict[str, int]
-    layers: tuple[str, ...]
-    operators: Counter[str]
-    side_files: tuple[Path, ...]
-    index_limits: dict[str, int]
-    probability_outputs: tuple[str, ...]
-    """Those that a softmax or a sigmoid makes."""
-    other_outputs: dict[str, str]
-    """The kind of each output that is no tensor. A ZipMap's table is among `outputs` too."""
-    deciding_inputs: tuple[str, ...]
-    """Those whose values decide how much work the model does, as a length or a threshold."""
-    reduced_precision: str
-    """`int8` or `fp16`, if the file already computes so."""
-
-    @property
-    def is_convolutional(self) -> bool:
-        return self.operators["Conv"] > self.operators["MatMul"]
+_TASKS = [name for name in TASK_KINDS if name != TENSORS]
+_OTHER_NAMES = {alias: name for name, kind in TASK_KINDS.items() for alias in kind.aliases}
 
 
 @dataclass(frozen=True)
@@ -84,6 +54,11 @@ class Source:
         """The Hub's commit, or a hash of the files."""
         self.require_unchanged()
         return self.commit or digest_files(self.files)
+
+    @property
+    def auto_class(self) -> str:
+        """The class of Transformers that loads a checkpoint for its task."""
+        return f"AutoModel{TASK_KINDS[self.task].head}"
 
     def require_unchanged(self) -> None:
         """Else what is built now would be cached, and reported, under the old content's hash."""
@@ -164,7 +139,7 @@ def _onnx(path: Path, model: Model) -> Source:
         folder = next((home for home in homes if (home / "config.json").exists()), None)
     config = _read_config(folder) if folder and (folder / "config.json").exists() else {}
     has_other_inputs = folder and not model.tokenizer and header.inputs.keys() - _USUAL_INPUTS
-    task = _named_task(model) or (not has_other_inputs and inferred_task(config)) or "tensors"
+    task = _named_task(model) or (not has_other_inputs and inferred_task(config)) or TENSORS
     files = (path, *header.side_files)
     return Source("onnx", path, files, task, model.trust, config, folder, header=header)
 
@@ -210,7 +185,7 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
             f"{model.source} is an image model with no classifier. Export it to ONNX, and give "
             "that file; it can be scored on .npz files of its inputs."
         )
-    if not task or task == "tensors":
+    if not task or task == TENSORS:
         raise InputError(
             f"Cannot tell the task of {model.source}, which is {_architecture(config)}. Set "
             f"model.task to one of {', '.join(_TASKS)}, or export it and give the .onnx file."
@@ -256,7 +231,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _named_task(model: Model) -> str | None:
     task = (model.task or "").replace("_", "-")
-    if task and (task := _OTHER_NAMES.get(task, task)) not in (*_TASKS, "tensors"):
+    if task and (task := _OTHER_NAMES.get(task, task)) not in TASK_KINDS:
         raise InputError(f"There is no task named {task}. {suggest(task, _TASKS)}")
     return task
 

@@ -10,10 +10,12 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from infersweep.base.onnx_header import OnnxHeader
 from infersweep.errors import InputError
-from infersweep.model.source import OnnxHeader
-from infersweep.onnx_file.flow import all_nodes, deciding_inputs
+from infersweep.onnx_file.flow import all_nodes, deciding_inputs, subgraphs
 from infersweep.serving.tensors import TensorSpec
+
+__all__ = ["all_nodes", "graph_inputs", "read_onnx", "subgraphs", "tensors", "unzip_maps"]
 
 _LARGE = 4096  # bytes
 _QUANTIZED = re.compile("Quantize|Integer|NBits|^Q[A-Z]")

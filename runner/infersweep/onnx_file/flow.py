@@ -1,4 +1,4 @@
-"""Follows the values of an ONNX graph's inputs, to see what they decide."""
+"""Walks an ONNX graph with its subgraphs, and follows what the values of its inputs decide."""
 
 from collections.abc import Iterator
 
@@ -21,8 +21,12 @@ def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Node
     """Those of its subgraphs too."""
     for node in graph.node:
         yield node
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             yield from all_nodes(inner)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def deciding_inputs(graph: onnx.GraphProto, inputs: list[str]) -> tuple[str, ...]:
@@ -37,7 +41,7 @@ def deciding_inputs(graph: onnx.GraphProto, inputs: list[str]) -> tuple[str, ...
             sizes = (i for i in _SIZE_INPUTS.get(node.op_type, ()) if i < len(node.input))
             deciding.update(reaching(*(node.input[index] for index in sizes)))
             read = set() if node.op_type in ("Shape", "Size") else reaching(*node.input)
-            for inner in _subgraphs(node):
+            for inner in subgraphs(node):
                 counters = 2 if node.op_type == "Loop" else 0  # the step, and whether to go on
                 origins.update({value.name: read for value in inner.input[counters:]})
                 follow(inner)
@@ -47,7 +51,3 @@ def deciding_inputs(graph: onnx.GraphProto, inputs: list[str]) -> tuple[str, ...
 
     follow(graph)
     return tuple(name for name in inputs if name in deciding)
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))

@@ -1,14 +1,13 @@
 """Turns calibration examples into the model's inputs, once, for every backend."""
 
-from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from infersweep.backend import Request
 from infersweep.errors import InputError
-from infersweep.serving.pipeline import Pipeline, Setup
-from infersweep.serving.tensors import Arrays, TensorSpec, feed_for, read_arrays
+from infersweep.serving.pipeline import Setup
 from infersweep.steps import Facts, Step
 from infersweep.tasks.base import Examples, Task
 
@@ -25,34 +24,19 @@ def calibration_step(request: Request, examples: Examples | None, scored: Exampl
             "Every calibration example is also scored, which would flatter the result. Give "
             "calibration.path other examples, such as the training set's."
         )
-    arguments = {
-        "pipeline": task.imported_pipeline,
-        "task": task,
-        "setup": task.setup(request.shapes, gears=(), batch=1),
-        "examples": kept,
-        "left_out": len(examples.inputs) - len(kept.inputs),
-    }
-    return Step("infersweep.plan.calibration:encode", arguments, "data", ("numpy", *task.libraries))
+    setup, left_out = (
+        task.setup(request.shapes, (), batch=1),
+        len(examples.inputs) - len(kept.inputs),
+    )
+    step = Step.of("data", encode, task=task, setup=setup, examples=kept, left_out=left_out)
+    return replace(step, libraries=("numpy", *task.libraries), imports=[task.pipeline_import])
 
 
-def encode(
-    out: Path,
-    *,
-    pipeline: type[Pipeline],
-    task: Task,
-    setup: Setup,
-    examples: Examples,
-    left_out: int,
-) -> Facts:
-    for number, (_, arrays) in enumerate(task.open(pipeline, setup).batches(examples.inputs)):
+def encode(out: Path, *, task: Task, setup: Setup, examples: Examples, left_out: int) -> Facts:
+    for number, (_, arrays) in enumerate(task.open(setup).batches(examples.inputs)):
         np.savez(out / f"{number:07}.npz", allow_pickle=False, **arrays)
     note = f"{left_out} calibration examples are also scored, so calibration left them out."
     return Facts(
         metrics={"calibration_examples": len(examples.inputs), "calibration_left_out": left_out},
         notes=(note,) if left_out else (),
     )
-
-
-def feeds(folder: Path, inputs: Mapping[str, TensorSpec]) -> Iterator[Arrays]:
-    """Reads that step's artifact, one call at a time."""
-    return (feed_for(inputs, read_arrays(file)) for file in sorted(folder.glob("*.npz")))

@@ -5,32 +5,33 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from infersweep.base.digests import digest
+from infersweep.bench.scopes import scope_of
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Manifest
 from infersweep.model.source import resolve_source
 from infersweep.serving.tensors import Shapes
-from infersweep.tasks import task_for
 from infersweep.tasks.base import Examples, Task
 
 T = TypeVar("T")
 
 
-class Inputs:
+class Catalog:
     def __init__(self) -> None:
         self._known: dict[str, Any] = {}
 
     def task(self, manifest: Manifest) -> Task:
         model, dataset = manifest.model, manifest.dataset
         source = self._once(lambda: resolve_source(model), model)
-        trains = manifest.measure.scope == "training_step"
-        return self._once(lambda: task_for(source, model, dataset, trains), model, dataset, trains)
+        scope = scope_of(manifest)
+        return self._once(lambda: scope.task(source, model, dataset), model, dataset, scope)
 
     def scored(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
-        task = self.task(manifest)
-        return None if task.trains else self._examples(task, manifest.dataset, shapes)
+        if not scope_of(manifest).serves:
+            return None
+        return self._examples(self.task(manifest), manifest.dataset, shapes)
 
     def held_out(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
-        """For calibration, so without their labels."""
+        """The calibration examples. Their labels are not read."""
         given = manifest.calibration
         columns = given.input_columns or manifest.dataset.input_columns
         keys = {"input_columns": columns, "split": given.split or "train", "label_column": "none"}

@@ -2,55 +2,45 @@
 
 from collections.abc import Iterator
 
-from infersweep.backend import Backend, installed_backends
+from infersweep.backend import Backend, backend_for, installed_backends, is_lossy
 from infersweep.base.hardware import Cpu
+from infersweep.bench.scopes import scope_of
 from infersweep.errors import InputError
 from infersweep.manifest import BackendChoice, Manifest
-from infersweep.plan.refusals import missing_library, refusal
-from infersweep.serving.tensors import Shape, Shapes
+from infersweep.plan.refusals import refusal
 from infersweep.tasks.base import Task
-
-_LENGTHS = (16, 32, 48, 64, 128, 256, 512)
 
 
 def contenders(manifest: Manifest, task: Task, cpu: Cpu | None) -> list[Manifest]:
     given = manifest.backend
     is_default = given.name == manifest.reference["onnx"] and not (given.options or given.python)
-    if manifest.lossy or manifest.optimization != "none" or not is_default:
+    if is_lossy(manifest) or manifest.optimization != "none" or not is_default:
         raise InputError(
             "contenders=true chooses the backend, optimization, quantization and precision itself. "
             "Leave those out, or sweep them with contenders=false."
         )
     found: list[Manifest] = []
-    for name, backend in installed_backends().items():
+    for name in installed_backends():
         own = manifest.replace(backend=BackendChoice(name=name), contenders=False)
-        if backend.libraries and not (
-            refusal(backend, own, task.source) or missing_library(backend, own)
-        ):
-            found += _variants(own, backend, task, cpu)
+        backend = backend_for(own)
+        target = backend.target(own)
+        if backend.libraries and not (refusal(own, task.source, target) or target.missing("")):
+            found += _variants(own, backend, cpu)
     return found or [manifest.replace(contenders=False)]  # whose row says what is missing
 
 
-def _variants(plain: Manifest, backend: Backend, task: Task, cpu: Cpu | None) -> Iterator[Manifest]:
+def _variants(plain: Manifest, backend: Backend, cpu: Cpu | None) -> Iterator[Manifest]:
     yield plain
-    if task.trains or not plain.dataset.path:  # nothing lossy could be recommended
+    if not (scope_of(plain).serves and plain.dataset.path):  # nothing lossy could be recommended
         return
     if plain.device != "cpu":
         if "fp16" in backend.offers("precision"):
             yield plain.replace(precision="fp16")
         return
-    recipes = (
-        ["auto", "static_int8", "dynamic_int8"] if plain.calibration.path else ["dynamic_int8"]
-    )
-    if name := next((name for name in recipes if name in backend.offers("quantization")), None):
-        budget = plain.quantization.budget if name == "auto" else None
-        yield plain.replace(quantization=plain.quantization.replace(name=name, budget=budget))
+    recipes = map(backend.recipe, backend.offers("quantization"))
+    usable = (one for one in recipes if one.rank and (plain.calibration.path or not one.calibrated))
+    if best := max(usable, key=lambda recipe: recipe.rank, default=None):
+        budget = plain.quantization.budget if best.variations else None
+        yield plain.replace(quantization=plain.quantization.replace(name=best.name, budget=budget))
     if "bf16" in backend.offers("precision") and (not cpu or cpu.computes_in("bf16")):
         yield plain.replace(precision="bf16")
-
-
-def shorter_lengths(task: Task, shapes: Shapes) -> tuple[Shape, ...] | None:
-    """Gears that spare a fixed artifact most of its padding. The last is the job's own."""
-    (batch, length), spec = next(iter(shapes.values())), next(iter(task.inputs.values()))
-    lengths = [*(size for size in _LENGTHS if size < length), length]
-    return None if spec.fixed(1) else tuple((n,) if spec.fixed(0) else (batch, n) for n in lengths)

@@ -1,50 +1,41 @@
-"""Says which jobs manifests ask for: one a gear and contender, no repeats, and their baselines."""
+"""Expands manifests into jobs: one for each gear and contender, and their baselines."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from infersweep.backend import find_backend, installed_backends
-from infersweep.base.digests import digest
-from infersweep.base.hardware import Cpu
+from infersweep.backend import find_backend, installed_backends, recipe_of
+from infersweep.base.hardware import Cpu, this_cpu
+from infersweep.bench.scopes import scope_of
 from infersweep.errors import InputError, listing
 from infersweep.manifest import (
     MAX_JOBS,
+    OPEN,
     PLACES,
     BackendChoice,
     Data,
     Manifest,
     Quantization,
     Tuning,
+    parse_shapes,
 )
-from infersweep.model.shapes import OPEN, parse_shapes, unmarked_dims
-from infersweep.plan.catalog import Inputs
-from infersweep.plan.contenders import contenders, shorter_lengths
+from infersweep.model.shapes import unmarked_dims
+from infersweep.plan.catalog import Catalog
+from infersweep.plan.contenders import contenders
+from infersweep.plan.jobs import Job, with_threads
 from infersweep.plan.naming import Searched, job_names, short_names, with_distinct_models
 from infersweep.serving.tensors import Shapes, format_shapes
 from infersweep.tasks.base import Task
 
 
-@dataclass(frozen=True)
-class Order:
-    """A job, as far as no machine has a say in it."""
+def plan(
+    manifests: Sequence[Manifest], searched: Searched | None = None, elsewhere: bool = False
+) -> list[Job]:
+    """Checks every input. Each baseline comes before the jobs that it serves.
 
-    name: str
-    manifest: Manifest
-    shapes: Shapes
-    gears: tuple[Shapes, ...]
-    dataset: str
-    """What results call its data."""
-    baseline: str
-    """The name of its cohort's baseline job."""
-    requested_by: set[int]
-    """The numbers of the manifests that asked for it. None did, for an added baseline."""
-
-
-def orders(
-    manifests: Sequence[Manifest], inputs: Inputs, searched: Searched, cpu: Cpu | None
-) -> list[Order]:
-    """Each baseline comes before the jobs that it serves. `cpu` is None if it is not known."""
+    Jobs that will run `elsewhere` owe nothing to this machine's hardware.
+    """
+    searched, catalog, cpu = searched or {}, Catalog(), None if elsewhere else this_cpu()
+    manifests = manifests if elsewhere else list(map(with_threads, manifests))
     for place in PLACES:
         if any(getattr(manifest, place) != getattr(manifests[0], place) for manifest in manifests):
             raise InputError(f"A sweep has one {place}; it cannot sweep over several.")
@@ -52,9 +43,9 @@ def orders(
     baseline_of: dict[str, str] = {}
     requested_by: dict[str, set[int]] = defaultdict(set)
     for number, manifest in enumerate(map(_completed, with_distinct_models(manifests, searched))):
-        for variant, shapes, gears in _variants(manifest, inputs.task(manifest), cpu):
+        for variant, shapes, gears in _variants(manifest, catalog.task(manifest), cpu):
             members = [_settled(member) for member in _with_peers(variant)]
-            keys = list(map(settings_digest, members))
+            keys = [member.settings_digest for member in members]
             for key, member in zip(keys, members, strict=True):
                 unique[key] = member, shapes, gears if member.dynamic_dims else (shapes,)
             baseline_of |= dict.fromkeys(keys, keys[0])
@@ -66,20 +57,16 @@ def orders(
     named = job_names([manifest for manifest, _, _ in unique.values()], searched)
     names = dict(zip(unique, named, strict=True))
     data = short_names("dataset.path", (m.dataset.path or "" for m in manifests), searched)
-    return [
-        Order(
+    jobs = []
+    for key, (manifest, shapes, gears) in unique.items():
+        name, baseline, dataset = (
             names[key],
-            *own,
-            data[own[0].dataset.path or ""],
             names[baseline_of[key]],
-            requested_by[key],
+            data[manifest.dataset.path or ""],
         )
-        for key, own in unique.items()
-    ]
-
-
-def settings_digest(manifest: Manifest) -> str:
-    return digest(manifest.model_dump(mode="json", exclude=PLACES))
+        asked = name, baseline, requested_by[key], manifest, shapes, gears, dataset
+        jobs.append(Job(*asked, manifest.output_dir / name, catalog, elsewhere).checked())
+    return jobs
 
 
 def _completed(manifest: Manifest) -> Manifest:
@@ -93,15 +80,13 @@ def _completed(manifest: Manifest) -> Manifest:
 def _variants(
     manifest: Manifest, task: Task, cpu: Cpu | None
 ) -> Iterator[tuple[Manifest, Shapes, tuple[Shapes, ...]]]:
-    """One for each gear and contender, with its own shapes and all the gears."""
+    """Gives a manifest for each gear and contender, with its own shapes and all the gears."""
     requested = parse_shapes(manifest.input_shape)
-    if is_pipeline := manifest.measure.scope == "pipeline":
-        task.require_pipeline()
     timed = gears = task.gears(requested, manifest.dynamic_dims)
     if manifest.dynamic_dims and any(OPEN in shape for shape in requested.values()):
         manifest = manifest.replace(dynamic_dims=unmarked_dims(task.inputs, gears))
-    if manifest.contenders and is_pipeline and task.pads_rows and not manifest.dynamic_dims:
-        manifest = manifest.replace(dynamic_dims=shorter_lengths(task, timed[0]))
+    if manifest.contenders and not manifest.dynamic_dims:
+        manifest = manifest.replace(dynamic_dims=scope_of(manifest).contender_dims(task, timed[0]))
         gears = task.gears(requested, manifest.dynamic_dims)
     usual = _usual_baseline(manifest, task)
     for shapes in timed:
@@ -125,15 +110,14 @@ def _usual_baseline(manifest: Manifest, task: Task) -> str:
 
 
 def _with_peers(manifest: Manifest) -> list[Manifest]:
-    """Its baseline first, and itself last."""
+    """The jobs that a manifest needs: its baseline first, and itself last."""
     choice, baseline = manifest.backend, manifest.plain(manifest.baseline or "")
     backend = find_backend(choice.name)
     if backend.environment and manifest.baseline == choice.name:  # our interpreter cannot run it
         baseline = baseline.replace(backend=baseline.backend.replace(python=choice.python))
-    offers = {*backend.offers("optimization"), *backend.offers("quantization")}
-    is_search = (manifest.quantization.name, manifest.optimization) == ("auto", "none")
-    if is_search and {"auto", "exact"} <= offers:  # int8 must not get the credit for the rewrites
-        manifest = manifest.replace(optimization="exact")
+    rewrites = recipe_of(manifest).starts_from
+    if manifest.optimization == "none" != rewrites:  # int8 must not get the credit for the rewrites
+        manifest = manifest.replace(optimization=rewrites)
         return [baseline, manifest.replace(quantization=Quantization()), manifest]
     return [baseline, manifest]
 
@@ -146,7 +130,7 @@ def _settled(manifest: Manifest) -> Manifest:
     return manifest.replace(
         backend=BackendChoice(name=choice.name, python=choice.python, **choice.options),
         quantization=quantization if quantization.name != "none" else Quantization(),
-        calibration=manifest.calibration if quantization.calibrated else Data(),
+        calibration=manifest.calibration if recipe_of(manifest).calibrated else Data(),
         tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
         dynamic_dims=manifest.dynamic_dims if backend.fixes_shapes else None,
     )

@@ -1,21 +1,23 @@
-"""Turns manifests into jobs for this machine, and checks every input."""
+"""A job: one variant of one model, at one shape."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-from infersweep.backend import Backend, Request
+from infersweep.backend import Backend, Request, is_lossy, recipe_of
 from infersweep.base.digests import digest, digest_files, digest_package, library_version
-from infersweep.base.gpu import gpu_for
-from infersweep.base.hardware import choose_cores, this_cpu
+from infersweep.base.gpu import Gpu
+from infersweep.base.hardware import Cpu, choose_cores
+from infersweep.bench.scopes import scope_of
+from infersweep.bench.scopes.model import Scope
 from infersweep.errors import InputError, JobError
 from infersweep.manifest import Manifest
 from infersweep.model.source import model_name
 from infersweep.plan.calibration import calibration_step
-from infersweep.plan.catalog import Inputs
-from infersweep.plan.expansion import Order, orders, settings_digest
-from infersweep.plan.naming import Searched
+from infersweep.plan.catalog import Catalog
 from infersweep.results.records import Cohort
 from infersweep.serving.tensors import Shapes
 from infersweep.steps import Step, package_of
@@ -24,104 +26,111 @@ from infersweep.tasks.base import Examples, Task
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    order: Order
-    identity: str
-    """A hash of all that decides its result."""
-    sources: str
-    """A hash of its model, data and records, which is the same on any machine."""
-    request: Request
-    examples: Examples | None
-    cohort: Cohort
+    """Its fields fit any machine. Its properties read the model, the data and the hardware."""
+
+    name: str
+    baseline: str
+    """The name of its cohort's baseline job."""
+    requested_by: set[int]
+    """The numbers of the manifests that asked for it. An added baseline has none."""
+    manifest: Manifest
+    shapes: Shapes
+    gears: tuple[Shapes, ...]
+    dataset: str
+    """What results call its data."""
+    folder: Path
+    catalog: Catalog
+    elsewhere: bool = False
+    """Whether it still has to go to a cluster's node, whose CPU and threads are not yet known."""
     host: str = ""
     """Its machine's name, if its sweep runs on several."""
 
-    @property
-    def name(self) -> str:
-        return self.order.name
+    def checked(self) -> Self:
+        """Reads all its inputs now, so that a bad one is refused before any work starts."""
+        _ = self.identity
+        return self
 
-    @property
-    def baseline(self) -> str:
-        return self.order.baseline
-
-    @property
-    def manifest(self) -> Manifest:
-        return self.request.manifest
-
-    @property
+    @cached_property
     def task(self) -> Task:
-        return self.request.task
+        return self.catalog.task(self.manifest)
+
+    @cached_property
+    def examples(self) -> Examples | None:
+        return self.catalog.scored(self.manifest, self.shapes)
+
+    @cached_property
+    def request(self) -> Request:
+        manifest, folder = self.manifest, self.folder / "convert"
+        cores = () if self.elsewhere else choose_cores(manifest.measure.threads)
+        request = Request(manifest, self.task, self.shapes, self.gears, None, cores, folder)
+        if not recipe_of(manifest).calibrated:
+            return request
+        held_out = self.catalog.held_out(manifest, self.shapes)
+        return replace(request, calibration=calibration_step(request, held_out, self.examples))
+
+    @cached_property
+    def sources(self) -> str:
+        """A hash of its model, data and tuning records, which is the same on any machine."""
+        path = self.manifest.tuning.records
+        try:
+            records = path and digest_files([path])
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        held_out = self.request.calibration and self.catalog.held_out(self.manifest, self.shapes)
+        return digest([self.task, self.examples, held_out, records])
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides its result."""
+        machine = self._hardware, self.request.target.versions
+        return digest([self.manifest.settings_digest, self.sources, *machine, _code(self.request)])
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        manifest, dataset = self.manifest, self.manifest.dataset
+        part = f"[:{dataset.limit}]" if dataset.seed is None else f"[{dataset.limit} at random]"
+        return Cohort(
+            model=model_name(manifest.model),
+            input_shape=str(manifest.input_shape),
+            device=manifest.device,
+            threads=manifest.measure.threads or 0,
+            scope=manifest.measure.scope,
+            dataset=self.dataset + (part if dataset.limit and dataset.path else ""),
+            cpu=" with ".join(device.name for device in self._hardware),
+        )
+
+    @property
+    def _hardware(self) -> list[Cpu | Gpu]:
+        target = self.request.target
+        return [] if self.elsewhere else [one for one in (target.cpu, target.gpu) if one]
 
     @property
     def backend(self) -> Backend:
         return self.request.backend
 
     @property
+    def scope(self) -> Scope:
+        return scope_of(self.manifest)
+
+    @property
     def lossy(self) -> bool:
-        """Runtimes round a file that is already int8 or fp16 in their own ways."""
+        """Any variant of a file that is already int8 or fp16 is: runtimes round it differently."""
         manifest, header = self.manifest, self.request.source.header
-        is_plain = (
-            manifest == manifest.plain(manifest.reference["onnx"]) and manifest.device == "cpu"
-        )
-        return manifest.lossy or bool(header and header.reduced_precision and not is_plain)
+        is_plain = manifest == manifest.plain(manifest.reference["onnx"]).replace(device="cpu")
+        return is_lossy(manifest) or bool(header and header.reduced_precision and not is_plain)
 
     @property
     def fixed_gears(self) -> tuple[Shapes, ...]:
-        """None if its artifact has the source's dynamic axes."""
-        return self.request.gears if self.backend.fixes_shapes else ()
+        """The only shapes that its artifact takes. Empty if it keeps the source's dynamic axes."""
+        return self.gears if self.backend.fixes_shapes else ()
 
     @property
-    def timed_shapes(self) -> tuple[Shapes, ...]:
-        """A pipeline picks the smallest gear that holds a row."""
-        return self.request.gears if self.cohort.scope == "pipeline" else (self.request.shapes,)
-
-    @property
-    def folder(self) -> Path:
-        return self.request.folder.parent
-
-
-def plan(
-    manifests: Sequence[Manifest], searched: Searched | None = None, elsewhere: bool = False
-) -> list[Job]:
-    """Jobs that are to run `elsewhere` owe nothing to this machine's hardware."""
-    inputs = Inputs()
-    manifests = manifests if elsewhere else list(map(_with_threads, manifests))
-    return [
-        job_for(order, inputs, order.manifest.output_dir / order.name, elsewhere)
-        for order in orders(manifests, inputs, searched or {}, None if elsewhere else this_cpu())
-    ]
-
-
-def job_for(order: Order, inputs: Inputs, folder: Path, elsewhere: bool = False) -> Job:
-    manifest = order.manifest if elsewhere else _with_threads(order.manifest)
-    cores = () if elsewhere else choose_cores(manifest.measure.threads)
-    task, examples, held_out = inputs.task(manifest), inputs.scored(manifest, order.shapes), None
-    request = Request(
-        manifest, task, order.shapes, order.gears, None, this_cpu(), cores, folder / "convert"
-    )
-    if manifest.quantization.calibrated:
-        held_out = inputs.held_out(manifest, order.shapes)
-        request = replace(request, calibration=calibration_step(request, held_out, examples))
-    hardware = [] if elsewhere else [one for one in (request.cpu, gpu_for(manifest)) if one]
-    dataset = manifest.dataset
-    part = f"[:{dataset.limit}]" if dataset.seed is None else f"[{dataset.limit} at random]"
-    cohort = Cohort(
-        model=model_name(manifest.model),
-        input_shape=str(manifest.input_shape),
-        device=manifest.device,
-        threads=manifest.measure.threads or 0,
-        scope=manifest.measure.scope,
-        dataset=order.dataset + (part if dataset.limit and dataset.path else ""),
-        cpu=" with ".join(device.name for device in hardware),
-    )
-    records = manifest.tuning.records and _content(manifest.tuning.records)
-    versions = request.backend.versions(manifest)
-    sources = digest([task, examples, held_out, records])
-    identity = digest([settings_digest(manifest), sources, hardware, versions, _code(request)])
-    return Job(order, identity, sources, request, examples, cohort)
+    def timed_shapes(self) -> Sequence[Shapes]:
+        return self.scope.timed_shapes(self.shapes, self.gears)
 
 
 def _code(request: Request) -> object:
-    """The source of the packages, and the versions of the libraries, that make its result."""
+    """The source code of the packages, and the versions of the libraries, that make its result."""
     steps: list[Step] = []
     with suppress(JobError):
         steps += request.backend.plan(request).chain()
@@ -132,13 +141,6 @@ def _code(request: Request) -> object:
     return sorted({digest_package(package_of(name)) for name in names}), versions
 
 
-def _with_threads(manifest: Manifest) -> Manifest:
+def with_threads(manifest: Manifest) -> Manifest:
     threads = len(choose_cores(manifest.measure.threads))
     return manifest.replace(measure=manifest.measure.replace(threads=threads))
-
-
-def _content(path: Path) -> str:
-    try:
-        return digest_files([path])
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -45,7 +45,7 @@ def job_names(manifests: Sequence[Manifest], searched: Searched) -> list[str]:
     return [
         name
         if uses[name] == 1 and len(name.encode()) <= _LONGEST
-        else f"{name.encode()[:_LONGEST].decode(errors='ignore')}~{_hash(manifest)}"
+        else f"{name.encode()[:_LONGEST].decode(errors='ignore')}~{manifest.settings_digest[:6]}"
         for name, manifest in zip(names, manifests, strict=True)
     ]
 
@@ -89,10 +89,6 @@ def _told_apart(names: Mapping[str, str]) -> dict[str, str]:
     return distinct
 
 
-def _hash(manifest: Manifest) -> str:
-    return digest(manifest.model_dump(mode="json", exclude=PLACES))[:6]
-
-
 def options_of(manifest: Manifest) -> dict[str, str]:
     settings = _settings(manifest).items()
     groups = ("backend.", "quantization.", "tuning.tuner")
@@ -106,7 +102,6 @@ def options_of(manifest: Manifest) -> dict[str, str]:
 def _settings(manifest: Manifest) -> dict[str, str]:
     unsaid: Any = set(PLACES)
     unsaid |= set() if manifest.tuning.wanted else {"tuning"}
-    unsaid |= set() if manifest.quantization.calibrated else {"calibration"}
     values = flatten(manifest.model_dump(mode="json", exclude=unsaid))
     is_quantized = manifest.quantization.name != "none"
     unset = dict.fromkeys(keys_of(Quantization, "quantization.") if is_quantized else (), "")

@@ -1,39 +1,37 @@
-"""Asks a backend for its steps, or says why it cannot run a job."""
+"""Asks a backend for a job's steps, or says why it cannot run the job."""
 
-import shlex
-
-from infersweep.backend import Backend, Request, installed_backends
+from infersweep.backend import Request, backend_for, installed_backends, recipe_of
+from infersweep.backend.targets import Target
 from infersweep.base.digests import library_version
-from infersweep.base.gpu import this_gpu
+from infersweep.bench.scopes import scope_of
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import Manifest
 from infersweep.model.source import Source
-from infersweep.steps import Step
-
-_WITH_CUDA = {"onnxruntime-gpu": "[cuda,cudnn]"}
+from infersweep.steps import Step, install_advice
 
 
 def plan_build(request: Request) -> Step:
-    """Raises UnsupportedError unless every setting is honoured and every library installed."""
-    backend, manifest = request.backend, request.manifest
-    if reason := refusal(backend, manifest, request.source):
+    """Raises UnsupportedError unless every setting is honoured and every library is installed."""
+    backend, manifest, target = request.backend, request.manifest, request.target
+    if reason := refusal(manifest, request.source, target):
         raise UnsupportedError(reason)
     last = backend.plan(request)
-    if manifest.device == "cuda" and not this_gpu():
+    if manifest.device == "cuda" and not target.gpu:
         raise UnsupportedError("CUDA finds no GPU on this machine. Use device=cpu.")
-    if reason := missing_library(backend, manifest):
+    if reason := target.missing(backend.install_advice):
         raise UnsupportedError(reason)
     for step in last.chain():
-        if step.search and manifest.backend.python:
-            raise UnsupportedError("A search times in our interpreter. Leave out backend.python.")
+        if reason := target.refusal(pipeline=False, profile=False, search=step.search):
+            raise UnsupportedError(f"{manifest.backend.name} {reason}")
         if missing := [library for library in step.libraries if not library_version(library)]:
-            raise UnsupportedError(f"{missing[0]} is not installed. {install_advice(step)}")
+            advice = install_advice(step.libraries, step.extra)
+            raise UnsupportedError(f"{missing[0]} is not installed. {advice}")
     return last
 
 
-def refusal(backend: Backend, manifest: Manifest, source: Source) -> str:
-    """Why it cannot honour these settings on any machine, if it cannot."""
-    name = manifest.backend.name
+def refusal(manifest: Manifest, source: Source, target: Target) -> str:
+    """Why its backend cannot honour these settings on any machine. Empty if it can."""
+    backend, name, recipe = backend_for(manifest), manifest.backend.name, recipe_of(manifest)
     wanted = {
         "source": source.kind,
         "measure.scope": manifest.measure.scope,
@@ -49,30 +47,12 @@ def refusal(backend: Backend, manifest: Manifest, source: Source) -> str:
             return f"{name} has no {key}={value}, only {', '.join(backend.offers(key))}.{advice}"
     for option in manifest.backend.options.keys() - backend.options.model_fields.keys():
         return f"{name} has no option backend.{option}."
-    is_guest = backend.environment or manifest.backend.python
-    if is_guest and manifest.measure.scope == "pipeline":
-        return f"{name} runs in another interpreter than the pipeline. Use measure.scope=model."
-    if manifest.profile and (is_guest or not backend.profiler or manifest.device != "cpu"):
+    given = manifest.quantization.model_dump(exclude={"name"}, exclude_none=True)
+    if recipe.fields is not None and (others := [key for key in given if key not in recipe.fields]):
+        return f"{name}'s {recipe.name} takes only {', '.join(recipe.fields)}, not {others[0]}."
+    pipeline = scope_of(manifest).times_examples
+    if reason := target.refusal(pipeline=pipeline, profile=manifest.profile, search=False):
+        return f"{name} {reason}"
+    if manifest.profile and (not backend.profiler or manifest.device != "cpu"):
         return f"{name} cannot time its operators here. Leave out profile=true."
     return ""
-
-
-def missing_library(backend: Backend, manifest: Manifest) -> str:
-    """Which one it lacks where its sessions run, and how to get that."""
-    if not (missing := [name for name, found in backend.versions(manifest).items() if not found]):
-        return ""
-    if interpreter := backend.interpreter(manifest):
-        problem = f"{interpreter.path} lacks {', '.join(missing)}"
-        problem = problem if interpreter.version else f"There is no Python at {interpreter.path}"
-        fix = f"Run `make {backend.environment}-env`, or name" if backend.environment else "Name"
-        return f"{problem}. {fix} another with backend.python."
-    advice = install_advice(backend)
-    if missing[0] not in backend.libraries:  # the device's own build
-        wanted = shlex.quote(missing[0] + _WITH_CUDA.get(missing[0], ""))
-        advice = f"Run: pip uninstall {' '.join(backend.runtime_on('cpu'))}; pip install {wanted}"
-    return f"{missing[0]} is not installed. {advice}"
-
-
-def install_advice(user: Backend | Step) -> str:
-    what = f"'infersweep[{user.extra}]'" if user.extra else " ".join(user.libraries)
-    return f"Install it with: pip install {what}"

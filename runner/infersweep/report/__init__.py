@@ -1,1 +1,1 @@
-"""report.html: one file that shows a verdict, and why."""
+"""Shows a sweep's results: the table, the HTML page, `compare` and MLflow."""

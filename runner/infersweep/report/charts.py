@@ -32,13 +32,13 @@ class _Axis:
         return ms / result.baseline_ms if self.relative else ms
 
     def median(self, result: Result) -> Any:
-        return self.place(result, result.metrics["latency_p50_ms"])
+        return self.place(result, result.metrics.latency_p50_ms)
 
 
 def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Figure]:
     timed = ranked([result for result in verdict.results if result.status == "ok"])
     axis = _Axis(relative=timed_apart(timed))
-    if scored := [result for result in timed if "retention" in result.metrics]:
+    if scored := [result for result in timed if result.metrics.retention is not None]:
         yield _trade_off(scored, axis)
     if timed:
         yield _distributions(timed[:_MOST_ROWS], folders, axis)
@@ -73,11 +73,11 @@ def shape_charts(verdicts: Sequence[Verdict]) -> Iterator[Figure]:
 def _trade_off(results: Sequence[Result], axis: _Axis) -> Figure:
     front: list[Result] = []
     for result in results:  # the fastest first
-        if not front or result.metrics["retention"] > front[-1].metrics["retention"]:
+        if not front or (result.metrics.retention or 0) > (front[-1].metrics.retention or 0):
             front.append(result)
 
     def place(group: Sequence[Result]) -> Figure:
-        return {"x": list(map(axis.median, group)), "y": [r.metrics["retention"] for r in group]}
+        return {"x": list(map(axis.median, group)), "y": [r.metrics.retention for r in group]}
 
     is_crowded = len(results) > _MOST_ROWS
     labelled = [] if is_crowded else [*front[:_MOST_LABELS], results[-1]]
@@ -100,7 +100,10 @@ def _trade_off(results: Sequence[Result], axis: _Axis) -> Figure:
             )
             for r in group
         ]
-        up = [[r.metrics[f"retention{end}"] for end in ("_low", "", "_high")] for r in group]
+        up = [
+            (m.retention_low, m.retention or 0, m.retention_high)
+            for m in (r.metrics for r in group)
+        ]
         labels = [_text(r.job) if r.recommended or r in labelled else "" for r in group]
         traces.append(
             place(group)

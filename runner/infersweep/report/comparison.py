@@ -8,6 +8,7 @@ from statistics import median
 
 from infersweep.base import stats
 from infersweep.errors import InputError
+from infersweep.results.measurements import Measurements
 from infersweep.results.records import Result, read_results, read_sweep
 
 MAX_SLOWDOWN, MAX_LOSS = 0.08, 0.002
@@ -131,7 +132,7 @@ def _like_rounds(old: Result, new: Result) -> tuple[Result, Result]:
         if len(kept) == len(result.round_medians_ms):
             return result
         times, handovers = [ms for ms, _ in kept], [us for _, us in kept]
-        metrics = result.metrics | {"latency_p50_ms": median(times or [0])}
+        metrics = result.metrics | Measurements(latency_p50_ms=median(times or [0]))
         return result.replace(round_medians_ms=times, round_handovers_us=handovers, metrics=metrics)
 
     def fewest(pair: tuple[Result, Result]) -> int:
@@ -184,7 +185,7 @@ def _problems(
             f"lost {metric}"
             for metric in kept
             if metric in old.metrics
-            and new.metrics.get(metric, 0)
+            and new.metrics.model_dump().get(metric, 0)
             < old.metrics[metric] - abs(old.metrics[metric]) * max_loss
         ]
     yield from lost
@@ -208,7 +209,7 @@ def _remarks(old: Result, new: Result) -> Iterator[str]:
 
 
 def _ratio(old: Result, new: Result) -> float:
-    before, after = (r.metrics["latency_p50_ms"] / _unit(r, old, new) for r in (old, new))
+    before, after = (r.metrics.latency_p50_ms / _unit(r, old, new) for r in (old, new))
     return after / before
 
 
@@ -231,8 +232,11 @@ def markdown(changes: Sequence[Change]) -> str:
     rows.append(["---", *["--:"] * 5, "---"])
     for change in changes:
         sides = change.old, change.new
-        old, new = (side and side.metrics.get("latency_p50_ms") for side in sides)
-        scores = (side and side.scoring and side.metrics.get(side.scoring.metric) for side in sides)
+        old, new = (side and side.metrics.latency_p50_ms for side in sides)
+        scores = (
+            side and side.scoring and side.metrics.model_dump().get(side.scoring.metric)
+            for side in sides
+        )
         ratio = _ratio(change.old, change.new) if change.old and change.new and old and new else 0
         rows.append(
             [

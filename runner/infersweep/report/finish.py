@@ -2,17 +2,23 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from infersweep.base.spreadsheet import write_table
+from infersweep.base.files import write_table
 from infersweep.errors import JobError, TimedOutError, without_secrets
 from infersweep.manifest import Mlflow
 from infersweep.report.page import write_page
 from infersweep.report.table import rows
 from infersweep.results.records import PAGE, TABLE, read_results, write_result
 from infersweep.results.verdict import Verdict, judge, succeeded
-from infersweep.workers.pool import Call, Workers
+from infersweep.workers.pool import Call, Unimported, Workers
+
+if TYPE_CHECKING:
+    from infersweep.report import mlflow_store
+else:  # importing MLflow takes seconds, so only its worker does
+    mlflow_store = Unimported("infersweep.report.mlflow_store")
 
 _SECONDS_TO_CHECK, _SECONDS_TO_LOG = 60, 900
 
@@ -36,7 +42,9 @@ class Tracked(NamedTuple):
 
 def check_store(store: Mlflow, workers: Workers) -> str:
     """Raises InputError if the sweep could never be logged. A store that is down may come back."""
-    return _ask("check_experiment", store, workers, _SECONDS_TO_CHECK).error
+    check = mlflow_store.check_experiment
+    call = Call.of("mlflow", check, uri=store.tracking_uri, name=store.experiment)
+    return _ask(call, workers, _SECONDS_TO_CHECK).error
 
 
 def track(
@@ -44,15 +52,23 @@ def track(
 ) -> Tracked:
     """The results are on disk even if this fails."""
     status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
-    more = {"verdicts": verdicts, "status": status, "with_models": store.log_model and whole}
-    return _ask("log_sweep", store, workers, _SECONDS_TO_LOG, folder=folder, **more)
+    call = Call.of(
+        "mlflow",
+        mlflow_store.log_sweep,
+        uri=store.tracking_uri,
+        name=store.experiment,
+        folder=folder,
+        verdicts=verdicts,
+        status=status,
+        with_models=store.log_model and whole,
+    )
+    return _ask(call, workers, _SECONDS_TO_LOG)
 
 
-def _ask(function: str, store: Mlflow, workers: Workers, seconds: float, **more: Any) -> Tracked:
-    arguments = {"uri": store.tracking_uri, "name": store.experiment, **more}
-    call = Call("mlflow", f"infersweep.report.mlflow_store:{function}", arguments, takes_turn=False)
+def _ask(call: Call[list[str]], workers: Workers, seconds: float) -> Tracked:
     try:
-        return Tracked(models=workers.call(call, Path(os.devnull), seconds).value)
+        reply = workers.call(replace(call, takes_turn=False), Path(os.devnull), seconds)
+        return Tracked(models=reply.value)
     except TimedOutError:
         return Tracked(f"The store did not answer in {seconds:g} s.")
     except JobError as error:

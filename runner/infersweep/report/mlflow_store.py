@@ -17,15 +17,15 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
 from infersweep.base.digests import digest
-from infersweep.base.hardware import machine_turn
+from infersweep.base.turns import machine_turn
 from infersweep.errors import InputError
 from infersweep.manifest import flatten
-from infersweep.results.records import PAGE, TABLE, Result, read_sweep
+from infersweep.results.records import PAGE, RESULT, TABLE, Result, read_sweep
 from infersweep.results.verdict import Verdict
 
 _MAX_VALUE = 5000  # MLflow's limit is higher; the artifact holds the whole manifest
 _SWEEP, _JOB, _LOGGED = "infersweep.sweep", "infersweep.job", "infersweep.logged"
-_MODEL, _LOADER = "model_uri", "infersweep_pyfunc_1"  # numbered, as a process imports it once
+_MODEL, _LOADER = "model_uri", "infersweep_pyfunc_2"  # numbered, as a process imports it once
 
 
 def open_experiment(uri: str, name: str) -> tuple[Any, str]:
@@ -63,14 +63,22 @@ def _create_whole(uri: str) -> None:
         draft.rename(file)
 
 
-def check_experiment(uri: str, name: str) -> None:
+def check_experiment(*, uri: str, name: str) -> list[str]:
+    """Logs no models, and so gives no addresses."""
     # A server that does not answer must not hold up the jobs.
     os.environ.update(MLFLOW_HTTP_REQUEST_TIMEOUT="10", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
     open_experiment(uri, name)
+    return []
 
 
 def log_sweep(
-    uri: str, name: str, folder: Path, verdicts: Sequence[Verdict], status: str, with_models: bool
+    *,
+    uri: str,
+    name: str,
+    folder: Path,
+    verdicts: Sequence[Verdict],
+    status: str,
+    with_models: bool,
 ) -> list[str]:
     """Gives the addresses of the models."""
     client, experiment = open_experiment(uri, name)
@@ -127,7 +135,9 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
     tags |= {"host": result.host} if result.host else {}
     # The Compare page plots the first.
-    ordered = sorted(result.metrics.items(), key=lambda metric: metric[0] != "latency_p50_ms")
+    ordered = sorted(
+        result.metrics.model_dump().items(), key=lambda metric: metric[0] != "latency_p50_ms"
+    )
     metrics = [Metric(name, value, now, 0) for name, value in ordered]
     for name, points in result.curves.items():
         metrics += [Metric(name, value, now, step) for step, value in points]
@@ -144,7 +154,7 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
             ],
             [RunTag(key, str(value)[:_MAX_VALUE]) for key, value in tags.items()],
         )
-        for name in ("manifest.yaml", "result.json", "job.log"):
+        for name in ("manifest.yaml", RESULT, "job.log"):
             client.log_artifact(run_id, folder / name)
         for table in folder.glob("profiling/*.csv"):
             client.log_artifact(run_id, table, "profiling")

@@ -10,26 +10,25 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from infersweep.errors import listing
+from infersweep.manifest import DEFAULT_SCOPE
+from infersweep.results.measurements import Measurements
 from infersweep.results.records import Result
 from infersweep.results.verdict import Verdict
 
 WIDTH = 100
-_ALWAYS = (
-    *(f"latency_{name}_ms" for name in ("mean", "max", "min", "std", "p50", "p90", "p99")),
-    *("throughput", "speedup", "speedup_low", "speedup_high"),
-    *("model_size_mb", "peak_memory_mb", "load_s", "build_s"),
-    *("output_max_abs_diff", "output_cosine", "retention", "retention_low", "retention_high"),
-)
+_ALWAYS = [n for n in Measurements.model_fields if n not in ("truncated", "peak_device_memory_mb")]
 
 
 def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
-    measured = dict.fromkeys([*_ALWAYS, *sorted(name for r in results for name in r.metrics)])
+    measured = dict.fromkeys(
+        [*_ALWAYS, *sorted(name for r in results for name in r.metrics.model_dump())]
+    )
     has_hosts = any(result.host for result in results)
     return [
         result.settings()
         | ({"host": result.host} if has_hosts else {})
         | {"status": result.status, "reason": result.reason}
-        | (measured | result.metrics)
+        | (measured | result.metrics.model_dump())
         | {"meets_goal": result.meets_goal, "recommended": result.recommended}
         for result in results
     ]
@@ -54,7 +53,7 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
 def title(result: Result) -> str:
     cohort = result.cohort
     data = f", {cohort.dataset}" if cohort.dataset else ""
-    data += "" if cohort.scope == "model" else f", {cohort.scope}"
+    data += "" if cohort.scope == DEFAULT_SCOPE else f", {cohort.scope}"
     data += "" if cohort.device == "cpu" else f", on {cohort.device}"
     machine = f"; {cohort.threads} threads of {cohort.cpu}" if cohort.cpu else ""
     return f"{cohort.model} at {cohort.input_shape}{data}{machine}"
@@ -77,10 +76,7 @@ def columns(results: Sequence[Result]) -> dict[str, str]:
 
 def ranked(results: Sequence[Result]) -> list[Result]:
     """By speedup, which holds across machines."""
-    return sorted(
-        results,
-        key=lambda r: (-r.metrics.get("speedup", 0), r.metrics.get("latency_p50_ms", math.inf)),
-    )
+    return sorted(results, key=lambda r: (-r.metrics.speedup, r.metrics.latency_p50_ms or math.inf))
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -102,9 +98,11 @@ def _table(results: Sequence[Result]) -> Table:
 
 
 def cell(template: str, result: Result) -> str:
+    values = result.metrics.model_dump()
+    if result.metrics.speedup_high > 1000:  # a few rounds that disagree set no upper bound
+        values["speedup_high"] = math.inf
     try:
-        is_open = result.metrics.get("speedup_high", 0) > 1000  # a few rounds that disagree
-        return template.format_map(result.metrics | ({"speedup_high": math.inf} if is_open else {}))
+        return template.format_map(values)
     except KeyError:
         return ""
 

@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic import model_validator
+
 from infersweep.base.digests import hash_file
-from infersweep.base.files import write_whole
-from infersweep.base.hardware import locked
+from infersweep.base.files import locked, write_whole
 from infersweep.errors import InputError, Status
 from infersweep.manifest import Goal, R, Record
+from infersweep.results.measurements import Measurements
 
 FORMAT_VERSION = 2
 PAGE, TABLE, LAUNCHER_LOGS = "report.html", "results.csv", "launcher"
+RESULT, PIPELINE = "result.json", "pipeline"
+_MEASURED = "measured.json"
+"""A job's result until the sweep's verdict is known. It then becomes result.json."""
 CHANGED, SCORING = "changed.json", "scoring.json"
 
 
@@ -49,7 +54,7 @@ class Scoring(Record):
     """Of that, for one example. By default it is a coin's."""
     median_length: float | None
     padded: bool
-    """Whether the artifact has a fixed length, so that short examples pay for the full one."""
+    """Whether short examples are padded to a fixed length, at a cost that the timing hides."""
 
 
 class Result(Record):
@@ -62,10 +67,12 @@ class Result(Record):
     options: dict[str, str] = {}
     """The fields of its backend, quantization and tuning that were set."""
     lossy: bool
+    serves: bool = True
+    """Whether its artifact gives answers, and so can be loaded and exported."""
     goal: Goal
     status: Status
     reason: str = ""
-    metrics: dict[str, float] = {}
+    metrics: Measurements = Measurements()
     curves: dict[str, list[tuple[int, float]]] = {}
     round_medians_ms: tuple[float, ...] = ()
     host: str = ""
@@ -85,20 +92,25 @@ class Result(Record):
     meets_goal: bool = False
     recommended: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        """Format 1 left it to the reader to infer two facts from the scope's name."""
+        if isinstance(stored, dict) and stored.get("format_version") == 1:
+            scope, scoring = stored["cohort"]["scope"], stored.get("scoring")
+            scoring = scoring and scoring | {"padded": scoring["padded"] and scope == "model"}
+            return stored | {"serves": scope != "training_step", "scoring": scoring}
+        return stored
+
     @property
     def timed(self) -> bool:
-        """Beside its baseline."""
-        return "speedup" in self.metrics
+        """Whether it was timed beside its baseline."""
+        return self.metrics.speedup > 0
 
     @property
     def baseline_ms(self) -> float:
-        """The median of the baseline that was timed beside it."""
-        return self.metrics["latency_p50_ms"] * self.metrics.get("speedup", 1)
-
-    @property
-    def serves(self) -> bool:
-        """Whether its artifact answers, and so can be loaded and exported."""
-        return self.cohort.scope != "training_step"
+        """The median latency of the baseline that was timed beside it."""
+        return self.metrics.latency_p50_ms * (self.metrics.speedup or 1)
 
     def settings(self) -> dict[str, Any]:
         return {"job": self.job, **self.cohort.model_dump(), **self.variant.model_dump()}
@@ -163,8 +175,12 @@ def read_results(sweep_folder: Path) -> list[Result]:
     )
 
 
+def result_file(job_folder: Path) -> Path:
+    return job_folder / (_MEASURED if (job_folder / _MEASURED).exists() else RESULT)
+
+
 def read_result(job_folder: Path) -> Result | None:
-    path = job_folder / "result.json"
+    path = result_file(job_folder)
     return _read(path, Result) if path.exists() else None
 
 
@@ -184,12 +200,20 @@ def can_be_kept(job_folder: Path) -> bool:
                 "and the job will run again."
             )
     if len(present) < len(result.files):
-        (job_folder / "result.json").unlink()
+        result_file(job_folder).unlink()
     return len(present) == len(result.files)
 
 
+def save_measured(job_folder: Path, result: Result) -> None:
+    """Keeps a job's result safe from an interruption, until the sweep is judged."""
+    _write(job_folder / _MEASURED, result)
+    (job_folder / RESULT).unlink(missing_ok=True)
+
+
 def write_result(job_folder: Path, result: Result) -> None:
-    _write(job_folder / "result.json", result)
+    """Writes a result with its verdict. Only the stage that finishes a sweep calls this."""
+    _write(job_folder / RESULT, result)
+    (job_folder / _MEASURED).unlink(missing_ok=True)
 
 
 def _read(path: Path, kind: type[R]) -> R:

@@ -47,11 +47,11 @@ def succeeded(verdicts: Sequence[Verdict]) -> bool:
 
 def cost(result: Result | None) -> float:
     """Its share of the baseline's time. A miss costs more than any hit, and a failure the most."""
-    if not result or "speedup" not in result.metrics:
+    if not result or not result.timed:
         return 3 * _WORST_HIT
     if any(_shortfalls(result)):
-        return _WORST_HIT * (2 - min(1, result.metrics.get("retention", 0)))
-    return min(1 / result.metrics["speedup"], _WORST_HIT * 0.99)
+        return _WORST_HIT * (2 - min(1, result.metrics.retention or 0))
+    return min(1 / result.metrics.speedup, _WORST_HIT * 0.99)
 
 
 def _judge_cohort(cohort: list[Result]) -> Verdict:
@@ -63,7 +63,7 @@ def _judge_cohort(cohort: list[Result]) -> Verdict:
             reason = " ".join(_shortfalls(result))
             result = result.replace(reason=reason, meets_goal=not (reason or doubt))
         results.append(result.replace(recommended=False))
-    ranked = sorted((r for r in results if r.meets_goal), key=lambda r: -r.metrics["speedup"])
+    ranked = sorted((r for r in results if r.meets_goal), key=lambda r: -r.metrics.speedup)
     notes = list(dict.fromkeys(note for result in results for note in result.notes))
     if (busy := max(result.busy for result in results)) > MOST_BUSY:
         notes.append(
@@ -99,7 +99,7 @@ def _doubt(baseline: Result | None, cohort: Sequence[Result]) -> str:
     noise = sqrt(variance / scoring.examples)
     if score > min(chance + 2 * noise, chance + (1 - chance) / 4):
         return ""
-    has_classes = not {"spearman", "exact_match"} & baseline.metrics.keys()
+    has_classes = not any(name in baseline.metrics for name in ("spearman", "exact_match"))
     mapping = " Map them, as in 'dataset.labels={0: NAME, 1: NAME}'." * has_classes
     return (
         f"the baseline's {scoring.metric} is {score:.3f}, no better than guessing, so the data's "
@@ -109,33 +109,33 @@ def _doubt(baseline: Result | None, cohort: Sequence[Result]) -> str:
 
 def _shortfalls(result: Result) -> Iterator[str]:
     goal, metrics = result.goal, result.metrics
-    if "speedup" not in metrics:
+    if not result.timed:
         yield "Its baseline was not timed beside it."
     if result.lossy and not result.scoring:
         yield "Lossy and not scored: give dataset.path to learn what it costs."
-    if (retention := metrics.get("retention", 1)) < goal.min_retention - 1e-12:
-        kept = f"{retention:.2%}{_of_weakest(result)}"
+    if metrics.retention is not None and metrics.retention < goal.min_retention - 1e-12:
+        kept = f"{metrics.retention:.2%}{_of_weakest(result)}"
         yield f"Keeps {kept}, under the goal of {goal.min_retention:.2%}."
         if result.risk:
             yield result.risk
-    if goal.max_latency_ms and (latency := metrics["latency_p50_ms"]) > goal.max_latency_ms:
+    if goal.max_latency_ms and (latency := metrics.latency_p50_ms) > goal.max_latency_ms:
         yield f"Takes {latency:.3g} ms, over the goal of {goal.max_latency_ms:g}."
-    if goal.max_size_mb and (size := metrics["model_size_mb"]) > goal.max_size_mb:
+    if goal.max_size_mb and (size := metrics.model_size_mb) > goal.max_size_mb:
         yield f"Is {size:.4g} MB, over the goal of {goal.max_size_mb:g}."
 
 
 def _advice(winner: Result) -> str:
     metrics = winner.metrics
-    use = f"Use {winner.job}: {metrics['latency_p50_ms']:.3g} ms"
+    use = f"Use {winner.job}: {metrics.latency_p50_ms:.3g} ms"
     if winner.job == winner.baseline:
         return f"{use}; nothing that meets the goal is faster than this baseline."
-    faster = f"{use}, {metrics['speedup']:.2f}x as fast as {winner.baseline}"
+    faster = f"{use}, {metrics.speedup:.2f}x as fast as {winner.baseline}"
     if not winner.scoring:
         return f"{faster}, with the same {'losses' if 'loss' in winner.curves else 'outputs'}."
     if winner.scoring.metric == "agreement":
         return f"{faster}, and in {metrics['agreement']:.1%} agreement with it."
     kept = _of_weakest(winner) or f" of its {winner.scoring.metric}"
-    return f"{faster}, with {metrics['retention']:.1%}{kept}."
+    return f"{faster}, with {metrics.retention:.1%}{kept}."
 
 
 def _of_weakest(result: Result) -> str:
@@ -148,7 +148,7 @@ def _of_weakest(result: Result) -> str:
 
 def _caveats(ranked: Sequence[Result]) -> Iterator[str]:
     winner, metrics, scoring = ranked[0], ranked[0].metrics, ranked[0].scoring
-    if scoring and (low := metrics["retention_low"]) < winner.goal.min_retention:
+    if scoring and (low := metrics.retention_low) < winner.goal.min_retention:
         yield (
             f"With {scoring.examples} examples its retention may be as low as {low:.1%}, under "
             "the goal. Score more to be sure."
@@ -157,11 +157,12 @@ def _caveats(ranked: Sequence[Result]) -> Iterator[str]:
         yield f"Some of its rounds took longer than the goal of {limit:g} ms."
     for second in ranked[1:2]:
         rounds = ([[ms / r.baseline_ms] for ms in r.round_medians_ms] for r in (winner, second))
-        if stats.speedup(*rounds)["speedup_low"] <= 1:
-            yield f"{second.job} is as fast, within the noise. Raise measure.seconds to part them."
-    if (cut := metrics.get("truncated", 0)) > MOST_TRUNCATED:
+        if stats.speedup(*rounds).low <= 1:
+            advice = "Raise measure.seconds to tell them apart."
+            yield f"{second.job} is as fast, within the noise. {advice}"
+    if (cut := metrics.truncated) > MOST_TRUNCATED:
         yield f"{cut:.0%} of the examples were cut to fit. Try a longer input_shape."
-    if scoring and scoring.padded and scoring.median_length and winner.cohort.scope == "model":
+    if scoring and scoring.padded and scoring.median_length:
         length = int(winner.cohort.input_shape.rpartition("x")[2])
         if length > 2 * scoring.median_length:
             yield (

@@ -1,26 +1,31 @@
-"""What is known about a job so far, and the result that it adds up to."""
+"""A job while it runs: its time budget, what has been measured so far, and its result."""
 
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from functools import partial
+from pathlib import Path
 from statistics import fmean, median
-from typing import Self
+from typing import Self, TypeVar
 
+from infersweep import cache
 from infersweep.base import stats
 from infersweep.base.digests import library_version
+from infersweep.base.progress import Progress
 from infersweep.bench.sessions import Round
-from infersweep.errors import InputError, JobError
+from infersweep.errors import InputError, JobError, UnsupportedError
 from infersweep.manifest import Manifest
+from infersweep.model.source import Source
 from infersweep.plan.jobs import Job
 from infersweep.plan.naming import options_of
-from infersweep.results.records import Result, Scoring, Variant, write_result
-from infersweep.run.executor import Executor
-from infersweep.steps import Facts, Step
+from infersweep.results.measurements import Measurements
+from infersweep.results.records import Result, Scoring, Variant, save_measured
+from infersweep.steps import Artifact, Facts, Step
+from infersweep.workers.pool import Call, Reply, Workers
 
-_MOST_PLOTTED = 500
+T = TypeVar("T")
 
 
 def variant_of(manifest: Manifest) -> Variant:
@@ -39,11 +44,12 @@ def bare_result(job: Job) -> Result:
     return Result(
         job=job.name,
         baseline=job.baseline,
-        requested=bool(job.order.requested_by),
+        requested=bool(job.requested_by),
         cohort=job.cohort,
         variant=variant_of(manifest),
         options=options_of(manifest),
         lossy=job.lossy,
+        serves=job.scope.serves,
         goal=manifest.goal,
         status="failed",
         host=job.host,
@@ -53,14 +59,17 @@ def bare_result(job: Job) -> Result:
 @dataclass(eq=False)
 class Attempt:
     job: Job
-    executor: Executor
+    workers: Workers
+    progress: Progress
+    log: Path
+    seconds_used: float = 0
     step: Step | None = None
-    """The last that builds its artifact. None if the backend refused the job."""
+    """The last step of the chain that builds its artifact. None if the backend refused the job."""
     kept: bool = False
-    """An earlier run finished it. It runs again only as a baseline for others."""
+    """Whether an earlier run finished it. It then runs again only as a baseline for others."""
     error: JobError | None = None
     facts: Facts = field(default_factory=Facts)
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: Measurements = field(default_factory=Measurements)
     files: dict[str, str] = field(default_factory=dict)
     scored: Step | None = None
     """The step that ran it on the examples."""
@@ -71,8 +80,35 @@ class Attempt:
     def session_key(self) -> object:
         """Equal for jobs that one loaded session can serve."""
         job = self.job
-        where = job.manifest.backend.python, job.cohort.device, job.request.cores
-        return self.step and (self.step.digest, job.backend, job.task, job.cohort.scope, where)
+        return self.step and (
+            self.step.digest,
+            job.backend,
+            job.task,
+            job.scope,
+            job.request.target,
+        )
+
+    def build(self, step: Step, activity: str) -> Artifact:
+        self.progress.show(self.job.name, activity)
+        on_wait = partial(self.progress.waiting, self.job.name, "is building the same")
+        return cache.build(step, self.job.manifest.cache_dir, self.call, on_wait)
+
+    def call(self, call: Call[T], sharing: Sequence["Attempt"] = ()) -> Reply[T]:
+        """Runs it in a worker. The jobs that are `sharing` the call split its time between them."""
+        payers = sharing or [self]
+        left = sum(payer.job.manifest.timeout - payer.seconds_used for payer in payers)
+        report = partial(self.progress.show, self.job.name)
+        on_wait = partial(self.progress.waiting, self.job.name, "is ahead of it on this machine")
+        try:
+            timeout = None if call.endless else max(left, 0)
+            reply = self.workers.call(call, self.log, timeout, report, on_wait)
+        except ImportError as error:
+            raise UnsupportedError(f"{error}. {self.job.backend.install_advice}") from None
+        if any(isinstance(argument, Source) for argument in call.arguments.values()):
+            self.job.request.source.require_unchanged()
+        for payer in () if call.endless else payers:
+            payer.seconds_used += reply.seconds / len(payers)
+        return reply
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -86,18 +122,16 @@ class Attempt:
     def conclude(self, baseline: Self) -> None:
         if self.kept:
             return
-        job, metrics = self.job, dict(self.metrics)
-        curves = dict(self.facts.curves)
+        job, metrics, curves = self.job, self.metrics, dict(self.facts.curves)
         rounds = [] if self.error else [round_.samples for round_ in self.rounds]
         if rounds:
-            first_shape = next(iter(job.request.shapes.values()), ())
-            metrics |= stats.latency(rounds, batch=first_shape[0] if first_shape else 1)
-            metrics["load_s"] = median(round_.load_seconds for round_ in self.rounds)
-            if job.task.trains:
-                steps = islice(chain(*rounds), _MOST_PLOTTED)
-                curves["step_ms"] = [(n, seconds * 1e3) for n, seconds in enumerate(steps)]
+            first_shape = next(iter(job.shapes.values()), ())
+            metrics |= Measurements.of_calls(rounds, batch=first_shape[0] if first_shape else 1)
+            metrics |= Measurements(load_s=median(round_.load_seconds for round_ in self.rounds))
+            curves |= job.scope.timed_curves(rounds)
             if not baseline.error:
-                metrics |= stats.speedup(rounds, [round_.samples for round_ in baseline.rounds])
+                ratio, low, high = stats.speedup(rounds, [one.samples for one in baseline.rounds])
+                metrics |= Measurements(speedup=ratio, speedup_low=low, speedup_high=high)
             (job.folder / "benchmark" / "samples.json").write_text(json.dumps({"rounds_s": rounds}))
         result = bare_result(job).replace(
             status=self.error.status if self.error else "ok",
@@ -109,7 +143,7 @@ class Attempt:
             round_handovers_us=tuple(one.handover_seconds * 1e6 for one in self.rounds),
             scoring=self.scoring,
             risk=self.facts.risk,
-            doubt=job.task.doubt(job.request.shapes),
+            doubt=job.task.doubt(job.shapes),
             notes=(
                 *self.facts.notes,
                 *job.task.notes(),
@@ -118,21 +152,18 @@ class Attempt:
             files=self.files,
             environment=self._environment(),
         )
-        write_result(job.folder, Result.model_validate(dict(result)))
+        save_measured(job.folder, Result.model_validate(dict(result)))
 
     def _environment(self) -> dict[str, object]:
-        job = self.job
-        interpreter, versions = (
-            job.backend.interpreter(job.manifest),
-            job.backend.versions(job.manifest),
-        )
-        libraries = {"infersweep", "numpy", *job.task.libraries, *(() if interpreter else versions)}
+        job, target = self.job, self.job.request.target
+        libraries = {"infersweep", "numpy", *job.task.libraries}
+        libraries.update(target.beside_pipeline(target.versions))
         libraries.update(*(step.libraries for step in self.step.chain()) if self.step else ())
         return {
             "instruction_sets": job.request.cpu.instruction_sets,
             "python": platform.python_version(),
             "libraries": {name: library_version(name) for name in sorted(libraries)},
-            "interpreter": interpreter and {"python": interpreter.version, "libraries": versions},
+            "interpreter": target.describe(),
             "model": job.request.source.content,
             "data": job.examples.digest if job.examples else None,
         }

@@ -2,20 +2,24 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import ceil
 
 from infersweep.base.progress import Progress
-from infersweep.bench.sessions import Turn
+from infersweep.bench.scopes.model import RoundPart
+from infersweep.bench.sessions import time_round
+from infersweep.plan.jobs import Job
 from infersweep.run.attempt import Attempt
-from infersweep.run.executor import session_arguments
+from infersweep.serving.timing import Regimen
 from infersweep.workers.pool import Call
 
 _JOBS_TOGETHER = 24
-"""More would share more loads, and lose more to an interruption."""
-_MOST_EXAMPLES = 5000
+"""Jobs in a batch share model loads, but an interruption loses the whole batch."""
+_MIN_CALLS = 30
 
 
 def in_batches(attempts: Sequence[Attempt]) -> Iterator[list[Attempt]]:
-    """Whole cohorts, since a job is timed beside its baseline."""
+    """A batch holds whole cohorts, since a job is timed beside its baseline."""
     cohorts: dict[str, list[Attempt]] = {}
     for attempt in attempts:
         cohorts.setdefault(attempt.job.baseline, []).append(attempt)
@@ -45,31 +49,32 @@ def measure(attempts: Sequence[Attempt], progress: Progress) -> None:
 
 def _time(group: Sequence[Attempt], number: int) -> None:
     first, job = group[0], group[0].job
-    arguments = session_arguments(job.request)
-    arguments |= {"artifact": job.request.folder, "turns": [_turn(a, number) for a in group]}
-    if job.cohort.scope == "pipeline":
-        arguments["pipeline"] = job.task.imported_pipeline
-    call = Call(job.backend.worker, "infersweep.bench.sessions:time_round", arguments, alone=True)
+    call = Call.of(
+        job.backend.worker,
+        time_round,
+        artifact=job.request.folder,
+        target=job.request.target,
+        scope=job.scope,
+        task=job.task,
+        parts=[_part(attempt.job, number) for attempt in group],
+    )
+    imports = job.request.target.imports + [job.task.pipeline_import] * job.scope.times_examples
     with first.guarded():
-        rounds = first.executor.call(call, sharing=[attempt.executor for attempt in group]).value
+        rounds = first.call(replace(call, imports=imports, alone=True), sharing=group).value
         for attempt, round_ in zip(group, rounds, strict=True):
             attempt.rounds.append(round_)
-    if first.error and len(group) > 1:  # alone, the one at fault costs only its own row
+    if first.error and len(group) > 1:  # timed one by one, only the job at fault fails
         first.error = None
         for attempt in group:
             _time([attempt], number)
 
 
-def _turn(attempt: Attempt, number: int) -> Turn:
-    job, shapes, examples = attempt.job, attempt.job.request.shapes, []
-    if job.cohort.scope == "pipeline":
-        examples = list(job.examples.inputs) if job.examples else [job.task.raw_sample(shapes)]
-        examples = examples[:: 1 + len(examples) // _MOST_EXAMPLES]
-    return Turn(
-        number,
-        shapes,
-        job.timed_shapes,
-        job.manifest.measure,
-        job.task.setup(shapes, job.fixed_gears),
-        examples,
-    )
+def _part(job: Job, number: int) -> RoundPart:
+    measure, shapes = job.manifest.measure, job.shapes
+    share = measure.seconds / measure.rounds
+    counted = len(range(number, measure.iterations or 0, measure.rounds))
+    calls = counted or ceil(_MIN_CALLS / measure.rounds)
+    regimen = Regimen(job.request.cores, 0 if counted else share, calls, measure.warmup, share / 2)
+    setup = job.task.setup(shapes, job.fixed_gears)
+    examples = job.scope.timed_examples(job.task, shapes, job.examples)
+    return RoundPart(number, shapes, job.timed_shapes, regimen, setup, examples)

@@ -1,4 +1,4 @@
-"""Runs jobs: build, verify, score, measure, and a result.json for each job."""
+"""Takes a sweep's jobs through the stages: build, check, score and time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ _MEMORY_FOR_A_BUILD = 8  # times the model's size
 def claim_for(
     jobs: Sequence[Job], is_part: bool = False, continues: bool = False
 ) -> AbstractContextManager[None]:
-    """On their output folder."""
+    """Locks the jobs' output folder for this sweep."""
     identities = {job.name: job.identity for job in jobs}
     return claimed(jobs[0].manifest.output_dir, identities, is_part, continues)
 
@@ -37,7 +37,7 @@ def run(
     claim: AbstractContextManager[object],
     also_check: Callable[[], None] = lambda: None,
 ) -> None:
-    """Bad input raises InputError before `claim` is entered. Later trouble costs one row."""
+    """Bad input raises InputError before `claim` is entered. A later error fails one job."""
     with (
         cache.in_use(jobs[0].manifest.cache_dir),
         ThreadPool(_at_once(jobs)) as pool,
@@ -89,7 +89,7 @@ def _build_all(attempts: Sequence[Attempt], pool: ThreadPool, progress: Progress
     for attempt in attempts:
         if not attempt.error:
             job = attempt.job
-            held_to = job.manifest.reference, job.lossy, job.request.gears
+            held_to = job.manifest.reference, job.lossy, job.gears
             sharing[attempt.session_key, digest(held_to)].append(attempt)
     pool.map(prepare.check, sharing.values(), chunksize=1)
 

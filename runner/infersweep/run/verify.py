@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from infersweep.backend import Request
+from infersweep.bench import scoring
 from infersweep.cache import is_built
 from infersweep.errors import InputError, JobError, MismatchError, UnsupportedError
 from infersweep.plan.jobs import Job
 from infersweep.plan.refusals import plan_build
-from infersweep.run.executor import Executor, probe_step, scoring_step
+from infersweep.results.measurements import Measurements
+from infersweep.run.attempt import Attempt
+from infersweep.run.session_steps import probe_step, scoring_step
 from infersweep.serving.tensors import Shapes, format_shapes
 from infersweep.steps import Facts, Step
 
@@ -18,49 +21,47 @@ class Checked:
     """What the check of one shape found."""
 
     facts: Facts
+    metrics: Measurements
     error: JobError | None
 
 
-def run_source(executor: Executor) -> None:
+def run_source(attempt: Attempt) -> None:
     """Raises InputError if the source cannot run at the job's shape: nothing could be checked."""
-    job = executor.job
+    job = attempt.job
     try:
-        probe = _source_probe(job, job.request.shapes)
+        probe = _source_probe(job, job.shapes)
         # A checkpoint is being exported meanwhile, and its spinning threads would slow both.
         is_exported = job.request.source.kind == "checkpoint"
-        executor.build(replace(probe, alone=is_exported), "running source")
+        attempt.build(replace(probe, alone=is_exported), "running source")
     except (JobError, OSError) as error:
         name = job.manifest.reference[job.request.source.kind]
         cause = f"{job.cohort.model} does not run on {name} at input_shape {job.cohort.input_shape}"
         raise InputError(f"{cause}: {error}") from None
 
 
-def check_shapes(executor: Executor, built: Step) -> Iterator[tuple[str, Checked]]:
+def check_shapes(attempt: Attempt, built: Step) -> Iterator[tuple[str, Checked]]:
     """Checks every shape that the artifact serves, since whoever loads it gets them all."""
-    job = executor.job
+    job = attempt.job
 
     def check(shapes: Shapes, brief: bool = False) -> tuple[str, Checked]:
-        ours, exact = (
-            probe_step(job.request, built, shapes, brief),
-            _source_probe(job, shapes, brief),
-        )
-        facts = executor.build(ours, "checking").facts
-        distances, error = _compare(executor, ours, exact)
-        return format_shapes(shapes), Checked(facts.then(Facts(metrics=distances)), error)
+        ours = probe_step(job.request, built, shapes, brief)
+        facts = attempt.build(ours, "checking").facts
+        distances, error = _compare(attempt, ours, _source_probe(job, shapes, brief))
+        return format_shapes(shapes), Checked(facts, distances | facts.metrics, error)
 
-    yield from map(check, job.request.gears)
-    longest = job.task.longest_checked(job.request.shapes)
+    yield from map(check, job.gears)
+    longest = job.task.longest_checked(job.shapes)
     if longest and not (job.fixed_gears or job.lossy or _is_source(job, built)):
         try:
-            executor.build(_source_probe(job, longest, brief=True), "running source")
-        except JobError:  # it has no answer at that length to hold the artifact to
+            attempt.build(_source_probe(job, longest, brief=True), "running source")
+        except JobError:  # the source fails at that length, so there is nothing to compare with
             return
         yield check(longest, brief=True)
 
 
-def check_examples(executor: Executor, built: Step, scored: Step) -> None:
-    """Holds the outputs that `scored` recorded to the source's, which gets no padding."""
-    job, source = executor.job, _source_request(executor.job)
+def check_examples(attempt: Attempt, built: Step, scored: Step) -> None:
+    """Compares the outputs that `scored` recorded with the source's, on unpadded examples."""
+    job, source = attempt.job, _source_request(attempt.job)
     assert job.examples
     if _is_source(job, built):
         return
@@ -68,23 +69,25 @@ def check_examples(executor: Executor, built: Step, scored: Step) -> None:
     exact = scoring_step(source, plan_build(source), job.examples, gears)
     if not is_built(exact, job.manifest.cache_dir):  # else the baseline has run them all
         exact = scoring_step(source, plan_build(source), job.task.checked(job.examples), gears)
-    if error := _compare(executor, scored, exact)[1]:
+    if error := _compare(attempt, scored, exact)[1]:
         raise type(error)(f"On your examples: {error}")
 
 
-def _compare(
-    executor: Executor, ours: Step, exact: Step
-) -> tuple[dict[str, float], JobError | None]:
-    job = executor.job
-    arguments = {
-        "ours": ours,
-        "exact": exact,
-        "required": job.task.required_outputs,
-        "tolerance": None if job.lossy else job.task.tolerance,
-    }
-    step = Step("infersweep.bench.scoring:check", arguments, job.backend.worker, ("numpy",))
-    compared = executor.build(step, "checking")
-    distances = {k: v for k, v in compared.facts.metrics.items() if k.startswith("output_")}
+def _compare(attempt: Attempt, ours: Step, exact: Step) -> tuple[Measurements, JobError | None]:
+    job = attempt.job
+    step = Step.of(
+        job.backend.worker,
+        scoring.check,
+        ours=ours.folder,
+        exact=exact.folder,
+        required=job.task.required_outputs,
+        tolerance=None if job.lossy else job.task.tolerance,
+    )
+    compared = attempt.build(step, "checking")
+    found = Measurements() | compared.facts.metrics  # these include the source's own
+    distances = Measurements(
+        output_max_abs_diff=found.output_max_abs_diff, output_cosine=found.output_cosine
+    )
     for kind in (UnsupportedError, MismatchError):
         if (reason := compared.folder / kind.status).exists():
             return distances, kind(reason.read_text(encoding="utf-8"))
@@ -105,5 +108,5 @@ def _source_probe(job: Job, shapes: Shapes, brief: bool = False) -> Step:
 
 def _is_source(job: Job, built: Step) -> bool:
     source = _source_request(job)
-    runs_alike = job.backend is source.backend and not job.manifest.backend.python
-    return runs_alike and job.cohort.device == "cpu" and built.digest == plan_build(source).digest
+    runs_alike = job.backend is source.backend and job.request.target == source.target
+    return runs_alike and built.digest == plan_build(source).digest

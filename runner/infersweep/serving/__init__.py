@@ -1,5 +1,5 @@
-"""All that an artifact needs in order to answer: raw inputs to arrays, and arrays to answers.
+"""Everything that runs beside a built model: pre- and post-processing, loading and timing.
 
-Scoring, `predict` and exports run this same code. An export holds a copy of it, so it imports
-nothing else of infersweep, and neither may a backend's session module.
+Scoring, `predict` and exports all run this code. An export holds an unchanged copy of it, so its
+imports are relative and it uses nothing else of infersweep.
 """

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from infersweep.serving.classes import softmax
-from infersweep.serving.pipeline import Outputs, Prediction, Row
-from infersweep.serving.tensors import RefusedError
-from infersweep.serving.text import Text, readable
+from .classes import softmax
+from .pipeline import Outputs, Prediction, Row
+from .tensors import RefusedError
+from .text import Text, readable
 
 # In tokens, as in Transformers' question-answering example.
 MAX_QUESTION, MAX_ANSWER, WINDOW_OVERLAP = 64, 30, 128

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.serving.pipeline import Outputs, Pipeline, Prediction, Row, Setup
-from infersweep.serving.tensors import Arrays, Session, feed_for, read_arrays
+from .pipeline import Outputs, Pipeline, Prediction, Row, Setup
+from .tensors import Arrays, Session, feed_for, read_arrays
 
 _MOST_VALUES = 2048
 

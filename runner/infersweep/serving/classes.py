@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.serving.pipeline import Pipeline, Prediction
+from .pipeline import Pipeline, Prediction
 
 
 def softmax(logits: NDArray[Any]) -> NDArray[Any]:

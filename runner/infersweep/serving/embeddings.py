@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.serving.pipeline import Outputs, Prediction, Row
-from infersweep.serving.text import Text
+from .pipeline import Outputs, Prediction, Row
+from .text import Text
 
 POOLS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
     "cls_token": lambda states, _: states[0],

@@ -5,10 +5,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from infersweep.serving.classes import softmax
-from infersweep.serving.pipeline import Outputs, Prediction, Row
-from infersweep.serving.spans import spans
-from infersweep.serving.text import Text, readable
+from .classes import softmax
+from .pipeline import Outputs, Prediction, Row
+from .spans import spans
+from .text import Text, readable
 
 
 class Tagger(Text):

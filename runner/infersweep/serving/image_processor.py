@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from transformers import AutoImageProcessor
 
-from infersweep.serving.images import ImageClassifier
-from infersweep.serving.pipeline import Setup
+from .images import ImageClassifier
+from .pipeline import Setup
 
 
 class ProcessedImageClassifier(ImageClassifier):

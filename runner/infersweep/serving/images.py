@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from infersweep.serving.classes import Classifier
-from infersweep.serving.pipeline import Outputs, Prediction, Row
-from infersweep.serving.tensors import RefusedError
+from .classes import Classifier
+from .pipeline import Outputs, Prediction, Row
+from .tensors import RefusedError
 
 
 def open_image(source: Any) -> Image.Image:

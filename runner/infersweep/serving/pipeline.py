@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.serving.tensors import Arrays, RefusedError, Session, feed_for, format_shape
+from .tensors import Arrays, RefusedError, Session, feed_for, format_shape
 
 ANY_SIZE = 0
 

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from infersweep.serving.host import hiding, require_cpu, usable_cpus
-from infersweep.serving.pipeline import Pipeline, Setup
-from infersweep.serving.remote import GuestSession
-from infersweep.serving.tensors import (
+from .host import hiding, require_cpu, usable_cpus
+from .loading import EXPORTED_CLASS, load_session
+from .pipeline import Pipeline, Setup
+from .remote import RemoteSession
+from .tensors import (
     Arrays,
     RefusedError,
     Session,
@@ -28,7 +29,7 @@ from infersweep.serving.tensors import (
 )
 
 DESCRIPTION = "pipeline.json"
-FORMAT_VERSION = 2
+PIPELINE_FORMAT = 2
 OTHER_PYTHON = "INFERSWEEP_PYTHON"
 
 
@@ -43,7 +44,7 @@ class Predictor:
         `hide_torch` keeps Transformers from importing torch in vain, for the rest of the process.
         """
         self._description = about = json.loads((described_in / DESCRIPTION).read_bytes())
-        if about["format_version"] > FORMAT_VERSION:
+        if about["format_version"] > PIPELINE_FORMAT:
             raise RefusedError(f"A newer infersweep wrote {described_in}. Upgrade to read it.")
         require_cpu(about["cpu_needs"])
         self.session = self._open(session, artifact.absolute())
@@ -57,16 +58,14 @@ class Predictor:
     def _open(self, session: str, artifact: Path) -> Session:
         about = self._description
         threads, device = min(about["threads"], usable_cpus()), about.get("device", "cpu")
-        keywords = {} if device == "cpu" else {"device": device}
         if not about.get("python"):
-            opened: Session = pkgutil.resolve_name(session)(artifact, threads, **keywords)
-            return opened
+            return load_session(session, artifact, threads, device)
         if not shutil.which(python := os.environ.get(OTHER_PYTHON) or about["python"]):
             raise RefusedError(
                 f"This model runs in an interpreter of its own, and there is none at {python}. "
                 f"Set {OTHER_PYTHON} to one that has {', '.join(about['runtime'])}."
             )
-        return GuestSession(artifact, threads, python=python, session=session, **keywords)
+        return RemoteSession(python, session, artifact, threads, device)
 
     def __call__(self, value: Any, context: str | None = None) -> Any:
         """Answers for a text or an image. Named arrays, or an .npz of them, give named arrays.
@@ -91,6 +90,13 @@ class Predictor:
             limit = pipeline.setup.shape[1]
             warnings.warn(f"The text was cut to fit {limit} tokens.", stacklevel=2)
         return pipeline.present(prediction)
+
+
+def load_export(hide_torch: bool = False) -> Predictor:
+    """Opens the export that holds this file. Refuses a CPU on which it would crash or be wrong."""
+    here = Path(__file__).parent
+    session = f"{__package__}.session:{(here / EXPORTED_CLASS).read_text(encoding='utf-8')}"
+    return Predictor(session, here.parent, here.parent, hide_torch)
 
 
 class _OneAtATime:

@@ -1,53 +1,57 @@
-"""Our side of `guest`: a session, or a step, that runs in another interpreter."""
+"""Runs a session or a build step in another Python, by talking to `remote_worker` there."""
 
-import os
 import signal
 import subprocess
 import threading
 import weakref
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from infersweep.serving import remote_worker as guest
-from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
+from . import remote_worker
+from .loading import device_keywords
+from .tensors import Arrays, RefusedError, TensorSpec
+from .timing import Regimen
 
 
-class GuestError(OSError):
+class RemoteError(OSError):
     """The other interpreter raised an error, or died."""
 
 
-class Guest:
-    def __init__(self, python: str | os.PathLike[str], target: str) -> None:
-        """`target` is `module:name`. Only that module's file is run there, not its package."""
-        module, _, name = target.partition(":")
+class RemoteWorker:
+    def __init__(self, python: str, entry: str) -> None:
+        """`entry` is `module:name`. Only that module's file is run there, not its package."""
+        module, _, name = entry.partition(":")
         self._process = process = subprocess.Popen(
-            [python, guest.__file__, getattr(find_spec(module), "origin", ""), name],
+            [python, remote_worker.__file__, getattr(find_spec(module), "origin", ""), name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         self._lock = threading.Lock()
         self._stop = weakref.finalize(self, _stop, process)
 
-    def ask(self, command: str, arrays: Arrays | None = None, **fields: Any) -> guest.Message:
+    def ask(
+        self, command: str, arrays: Arrays | None = None, **fields: Any
+    ) -> remote_worker.Message:
         process = self._process
         assert process.stdin
         assert process.stdout
         with self._lock:
             if not self._stop.alive:
-                raise GuestError("The model's interpreter has ended. Load the model again.")
+                raise RemoteError("The model's interpreter has ended. Load the model again.")
             try:
-                guest.send(process.stdin, {"command": command, **fields}, arrays)
-                reply, outputs = guest.receive(process.stdout)
+                remote_worker.send(process.stdin, {"command": command, **fields}, arrays)
+                reply, outputs = remote_worker.receive(process.stdout)
             except (EOFError, BrokenPipeError):
                 code = process.wait()
                 how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-                raise GuestError(f"The model's interpreter {how}.") from None
+                raise RemoteError(f"The model's interpreter {how}.") from None
             except BaseException:  # its late answer would pass for the next question's
                 self._stop()
                 raise
         if "error" in reply:
-            raise (RefusedError if reply["refused"] else GuestError)(reply["error"])
+            raise (RefusedError if reply["refused"] else RemoteError)(reply["error"])
         return reply, outputs
 
 
@@ -56,12 +60,12 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.communicate()
 
 
-class GuestSession:
-    def __init__(
-        self, folder: Path, threads: int, *, python: str, session: str, **keywords: Any
-    ) -> None:
-        self.guest = Guest(python, session)
-        opened, _ = self.guest.ask("open", folder=folder, threads=threads, keywords=keywords)
+class RemoteSession:
+    """It measures as a MeteredSession does, but in the other process, so the pipe is not timed."""
+
+    def __init__(self, python: str, session: str, folder: Path, threads: int, device: str) -> None:
+        self.worker, keywords = RemoteWorker(python, session), device_keywords(device)
+        opened, _ = self.worker.ask("open", folder=folder, threads=threads, keywords=keywords)
         self.load_seconds: float = opened["seconds"]
         self.inputs = {
             name: TensorSpec(dtype, None if dims is None else tuple(dims))
@@ -69,4 +73,12 @@ class GuestSession:
         }
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self.guest.ask("run", inputs)[1]
+        return self.worker.ask("run", inputs)[1]
+
+    def added_memory_mb(self) -> float:
+        return float(self.worker.ask("memory")[0]["mb"])
+
+    def time(self, feeds: Sequence[Arrays], regimen: Regimen) -> tuple[list[float], float]:
+        numbered = {f"{n} {name}": a for n, feed in enumerate(feeds) for name, a in feed.items()}
+        reply, arrays = self.worker.ask("time", numbered, regimen=regimen)
+        return arrays["samples"].tolist(), reply["busy"]

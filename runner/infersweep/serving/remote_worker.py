@@ -1,4 +1,4 @@
-"""The worker that another interpreter runs: it builds, loads, runs and times what it is told to.
+"""The script that another Python runs, to build, load, run and time a model on request.
 
 It needs only Python 3.7 and NumPy. Each message is a line of JSON and then an .npz.
 """
@@ -6,12 +6,11 @@ It needs only Python 3.7 and NumPy. Each message is a line of JSON and then an .
 import io
 import json
 import os
-import re
 import sys
 import traceback
+from functools import partial
 from importlib import import_module, util
 from pathlib import Path
-from time import perf_counter
 from types import ModuleType
 from typing import IO, Any, Dict, Optional, Tuple
 
@@ -39,47 +38,40 @@ def receive(stream: IO[bytes]) -> Message:
         return header["fields"], {name: saved[f"arr_{n}"] for n, name in enumerate(header["names"])}
 
 
-def peak_memory_mb() -> float:
-    """Not getrusage's, which a new program inherits from the one that started it."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
 class _Commands:
     def __init__(self, file: str, name: str) -> None:
         # Modules here may import infersweep.serving, which this interpreter has not installed.
         package = sys.modules["infersweep"] = ModuleType("infersweep")
         package.__path__ = [str(Path(__file__).resolve().parent.parent)]
-        spec: Any = util.spec_from_file_location("infersweep.serving.target", file)
+        spec: Any = util.spec_from_file_location("infersweep.serving.session", file)
         module = sys.modules[spec.name] = util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        self.target = getattr(module, name)
+        self.entry, self.timing = getattr(module, name), import_module("infersweep.serving.timing")
 
     def build(self, _: Arrays, arguments: Dict[str, Any]) -> Message:
-        self.target(**arguments)
+        self.entry(**arguments)
         return {}, {}
 
     def open(self, _: Arrays, folder: str, threads: int, keywords: Dict[str, Any]) -> Message:
-        self.unloaded_mb, began = peak_memory_mb(), perf_counter()
-        self.session = self.target(Path(folder), threads, **keywords)
+        load = partial(self.entry, Path(folder), threads, **keywords)
+        self.session = self.timing.MeteredSession(load)
         inputs = {name: [spec.dtype, spec.dims] for name, spec in self.session.inputs.items()}
-        return {"inputs": inputs, "seconds": perf_counter() - began}, {}
+        return {"inputs": inputs, "seconds": self.session.load_seconds}, {}
 
     def run(self, inputs: Arrays) -> Message:
         return {}, self.session.run(inputs)
 
-    def time(self, inputs: Arrays, **how: Any) -> Message:
+    def time(self, inputs: Arrays, regimen: Any) -> Message:
         """The name of each input starts with the number of its call."""
-        timing = import_module("infersweep.serving.timing")
         feeds: Dict[str, Arrays] = {}
         for key, array in inputs.items():
             number, _, name = key.partition(" ")
             feeds.setdefault(number, {})[name] = array
-        call = timing.model_call(self.session, list(feeds.values()))
-        samples, busy = timing.time_turn(call, **how)
+        samples, busy = self.session.time([*feeds.values()], self.timing.Regimen(*regimen))
         return {"busy": busy}, {"samples": np.array(samples)}
 
     def memory(self, _: Arrays) -> Message:
-        return {"mb": peak_memory_mb() - self.unloaded_mb}, {}
+        return {"mb": self.session.added_memory_mb()}, {}
 
 
 def _serve(file: str, name: str) -> None:

@@ -48,12 +48,6 @@ class Session(Protocol):
     def run(self, inputs: Arrays) -> Arrays: ...
 
 
-class Loader(Protocol):
-    """A session's class."""
-
-    def __call__(self, folder: Path, threads: int, /) -> Session: ...
-
-
 def feed_for(inputs: Mapping[str, TensorSpec], arrays: Mapping[str, Any]) -> Arrays:
     """The arrays that a model takes, in its types."""
     feed = {}

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from infersweep.serving.classes import Classifier
-from infersweep.serving.pipeline import Outputs, Pipeline, Prediction, Row, Setup
-from infersweep.serving.tensors import Arrays, RefusedError
-from infersweep.serving.unicode import unreadable
+from .classes import Classifier
+from .pipeline import Outputs, Pipeline, Prediction, Row, Setup
+from .tensors import Arrays, RefusedError
+from .unicode import unreadable
 
 
 def readable(text: Any) -> Any:

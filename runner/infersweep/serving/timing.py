@@ -1,26 +1,27 @@
-"""The one timing loop, and what goes around it in the process that runs the model.
+"""The timing driver: it pins threads, warms up and times calls, in the process that has the model.
 
-Another interpreter may run it, so it needs only the standard library of Python 3.7.
+That may be another Python, so this file needs only the standard library of Python 3.7.
 """
 
 import gc
 import os
+import re
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from pathlib import Path
 from statistics import median
 from time import clock_gettime, perf_counter, process_time
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-Call = Callable[[], object]
+Work = Callable[[], object]
 
 _BLOCK_SECONDS = 0.01
 _SETTLED = 0.97
 _THREAD_CLOCK = 6  # Linux makes a thread's CPU clock from its id and this
 
 
-def time_calls(call: Call, seconds: float, at_least: int) -> List[float]:
+def time_calls(call: Work, seconds: float, at_least: int) -> List[float]:
     """The seconds that each call took, over at least `seconds` and `at_least` calls."""
     samples: List[float] = []
     collecting = gc.isenabled()
@@ -39,46 +40,60 @@ def time_calls(call: Call, seconds: float, at_least: int) -> List[float]:
     return samples
 
 
-def time_turn(
-    call: Call,
-    cores: Sequence[int],
-    seconds: float,
-    at_least: int,
-    warmup: Optional[int],
-    settling_seconds: float,
-) -> Tuple[List[float], float]:
-    """The samples, and the share of a core that other processes took meanwhile."""
-    start(call, cores, settling_seconds if warmup is None else 0)
-    time_calls(call, 0, warmup or 0)
-    began, others = perf_counter(), _busy_seconds(cores)
-    samples = time_calls(call, seconds, at_least)
-    elapsed = max(perf_counter() - began, 0.2)  # the kernel counts in 10 ms
-    return samples, (_busy_seconds(cores) - others) / elapsed
+class Regimen(NamedTuple):
+    """How to time a model in one round."""
+
+    cores: Sequence[int]
+    seconds: float
+    at_least: int
+    """The fewest calls to time, however long they take."""
+    warmup: Optional[int] = None
+    """A fixed number of warm-up calls. Without one, it warms up until the latency settles."""
+    settling_seconds: float = 0
+    """The longest that settling may take."""
 
 
-def model_call(session: Any, feeds: Sequence[Any]) -> Call:
-    """Each call takes the next feed.
-
-    Off the CPU, the inputs are on the device beforehand, if the session can put them there.
-    """
-    is_staged = getattr(session, "device", "cpu") != "cpu" and hasattr(session, "staged")
-    calls: List[Call] = [
-        session.staged(feed) if is_staged else partial(session.run, feed) for feed in feeds
-    ]
-    endless = cycle(calls)
-    return calls[0] if len(calls) == 1 else lambda: next(endless)()
-
-
-def start(call: Call, cores: Sequence[int], settling_seconds: float) -> None:
-    """Runtimes start their threads, and some compile, on the first call."""
-    call()
+def drive(call: Work, regimen: Regimen) -> Tuple[List[float], float]:
+    """Gives the seconds of each call, and the share of a core that other processes took."""
+    call()  # runtimes start their threads, and some compile, on the first call
     block: List[float] = []
-    pin_threads(cores, lambda: block.extend(time_calls(call, _BLOCK_SECONDS, at_least=1)))
-    if settling_seconds:
-        warm_up(call, settling_seconds, previous=median(block))
+    pin_threads(regimen.cores, lambda: block.extend(time_calls(call, _BLOCK_SECONDS, at_least=1)))
+    if regimen.settling_seconds and regimen.warmup is None:
+        warm_up(call, regimen.settling_seconds, previous=median(block))
+    time_calls(call, 0, regimen.warmup or 0)
+    began, others = perf_counter(), _busy_seconds(regimen.cores)
+    samples = time_calls(call, regimen.seconds, regimen.at_least)
+    elapsed = max(perf_counter() - began, 0.2)  # the kernel counts in 10 ms
+    return samples, (_busy_seconds(regimen.cores) - others) / elapsed
 
 
-def warm_up(call: Call, most_seconds: float, previous: float = float("inf")) -> None:
+class MeteredSession:
+    """Loads a session in this process, and measures its load time, memory and latency."""
+
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._unloaded_mb, began = _peak_memory_mb(), perf_counter()
+        self.session = load()
+        self.load_seconds = perf_counter() - began
+        self.inputs, self.run = self.session.inputs, self.session.run
+
+    def added_memory_mb(self) -> float:
+        return _peak_memory_mb() - self._unloaded_mb
+
+    def time(self, feeds: Sequence[Any], regimen: Regimen) -> Tuple[List[float], float]:
+        """Each call takes the next feed. On a GPU, feeds are staged beforehand if they can be."""
+        session = self.session
+        is_staged = getattr(session, "device", "cpu") != "cpu" and hasattr(session, "staged")
+        calls = [session.staged(feed) if is_staged else partial(self.run, feed) for feed in feeds]
+        endless = cycle(calls)
+        return drive(calls[0] if len(calls) == 1 else lambda: next(endless)(), regimen)
+
+
+def _peak_memory_mb() -> float:
+    """From /proc, since getrusage would report the peak of the process that started this one."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def warm_up(call: Work, most_seconds: float, previous: float = float("inf")) -> None:
     """Calls until a block of calls is no faster than the one before, or time is up."""
     deadline = perf_counter() + most_seconds
     while True:
@@ -88,7 +103,7 @@ def warm_up(call: Call, most_seconds: float, previous: float = float("inf")) -> 
         previous = current
 
 
-def pin_threads(cores: Sequence[int], work: Call) -> None:
+def pin_threads(cores: Sequence[int], work: Work) -> None:
     """Does the work, then gives a core to each thread that it kept busy, the busiest first.
 
     The caller gets the first core only if no other thread needs it, and stays free: a thread that

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
@@ -16,8 +17,8 @@ from infersweep.model import shapes as shaping
 from infersweep.model.source import Source, descriptions
 from infersweep.serving.pipeline import ANY_SIZE, Outputs, Pipeline, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec
-from infersweep.tasks.comparator import Calls, losses
-from infersweep.workers.pool import Imported
+from infersweep.tasks.comparator import OutputPairs, losses
+from infersweep.workers.pool import Import
 
 _CHECKED_EXAMPLES = 12
 
@@ -71,7 +72,7 @@ class Scored:
 
     answers: Sequence[Any]
     baseline: Sequence[Any]
-    outputs: Calls
+    outputs: OutputPairs
     """For the examples that the task has checked."""
 
 
@@ -86,8 +87,8 @@ class Task(ABC):
     usual_shape: Shape = ()
     """For the dynamic axes that input_shape leaves out."""
     pads_rows = False
-    trains = False
-    """Whether its sessions learn: each call takes a labelled batch, and gives a `loss`."""
+    new_head_classes = 0
+    """If a checkpoint needs a new classifier before it can be trained, how many classes it gets."""
     tolerance = 1e-3
     """How far a lossless variant's output may be off, as a share of each part's magnitude."""
     output_names: ClassVar[Sequence[Sequence[str]]] = ()
@@ -100,6 +101,11 @@ class Task(ABC):
         self.inputs: dict[str, TensorSpec] = dict(source.header.inputs) if source.header else {}
         self.names: dict[str, str] = {}
         """The model's name for each array that the pipeline makes."""
+
+    @classmethod
+    def create(cls, source: Source, model: Model, dataset: Dataset | None) -> "Task":
+        """A task overrides this to look at the data, or to choose a subclass."""
+        return cls(source, model)
 
     @cached_property
     def digest(self) -> str:
@@ -170,12 +176,14 @@ class Task(ABC):
         return Setup(limit, served, self.names, self.options(), self.outputs)
 
     @property
-    def imported_pipeline(self) -> Imported:
+    def pipeline_import(self) -> Import:
         # Transformers would import torch, which triples the time and clashes with TVM.
-        return Imported(f"infersweep.serving.{self.pipeline}", without="torch")
+        return Import(f"infersweep.serving.{self.pipeline}", without="torch")
 
-    def open(self, pipeline: type[Pipeline], setup: Setup) -> Pipeline:
-        return pipeline(self.source.described_in or self.source.path, setup)
+    def open(self, setup: Setup) -> Pipeline:
+        """Makes its pipeline, in a worker."""
+        kind: type[Pipeline] = resolve_name(self.pipeline_import.module)
+        return kind(self.source.described_in or self.source.path, setup)
 
     def checkpoint_inputs(self) -> dict[str, TensorSpec]:
         return self.inputs
@@ -247,7 +255,7 @@ class Task(ABC):
         """The share of the main metric that outputs which move so far are likely to cost."""
         return self.drift(calls)
 
-    def read_outputs(self, calls: Calls) -> Iterator[tuple[Outputs, Outputs]]:
+    def read_outputs(self, calls: OutputPairs) -> Iterator[tuple[Outputs, Outputs]]:
         for ours, exact in calls:
             yield [ours[name] for name in self.outputs], [exact[name] for name in self.outputs]
 

@@ -22,7 +22,7 @@ from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored, Task
 from infersweep.tasks.data.formats import NamedNumber, read_lines
 from infersweep.tasks.data.label_maps import MOST_ADVISED, label_map
-from infersweep.tasks.data.tables import Row, text_of
+from infersweep.tasks.data.tables import TableRow, text_of
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability, number_agreements
 
 
@@ -71,7 +71,7 @@ class Labelled(Task):
         return text_of(label, place)
 
 
-class Classifier(Labelled):
+class Classification(Labelled):
     def options(self) -> dict[str, Any]:
         activation = "softmax" if self.chooses_one else "sigmoid"
         if self.source.config.get("problem_type") == "regression" or self.gives_probabilities:
@@ -101,7 +101,7 @@ class Classifier(Labelled):
         problem = self.source.config.get("problem_type") or "single_label_classification"
         return len(self.class_names) > 1 and problem == "single_label_classification"
 
-    def labelled(self, examples: Examples, rows: Sequence[Row], dataset: Dataset) -> Examples:
+    def labelled(self, examples: Examples, rows: Sequence[TableRow], dataset: Dataset) -> Examples:
         if rows[0].label is None:
             return examples
         if not self.chooses_one:
@@ -122,7 +122,7 @@ class Classifier(Labelled):
             )
         return Examples(examples.inputs, labels, examples.contents, tuple(notes))
 
-    def _may_count_from_one(self, rows: Sequence[Row], labels: Sequence[int]) -> bool:
+    def _may_count_from_one(self, rows: Sequence[TableRow], labels: Sequence[int]) -> bool:
         """A few classes of many may lack the first by chance."""
         pairs = zip(rows, labels, strict=True)
         are_numbers = all(plain(str(row.label)) == str(label) for row, label in pairs)
@@ -165,7 +165,7 @@ class Classifier(Labelled):
         variance = max(0.0, float(chance + chance**2 - (p * q) @ (p + q)))
         return replace(grades, chance=chance, variance=variance)
 
-    def _match(self, rows: Sequence[Row], dataset: Dataset) -> list[int]:
+    def _match(self, rows: Sequence[TableRow], dataset: Dataset) -> list[int]:
         """By the model's name for the class, else by a synonym in that name, else by number."""
         by_name, by_synonym = defaultdict(set), defaultdict(set)
         for index, name in enumerate(self.class_names):

@@ -8,14 +8,14 @@ time, so they may come from disk.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Arrays, format_shape
 
-Calls = Iterable[tuple[Arrays, Arrays]]
+OutputPairs = Iterable[tuple[Arrays, Arrays]]
 """For each call of the model: the variant's outputs, and the exact ones."""
 Array = NDArray[Any]
 
@@ -27,7 +27,7 @@ _QUIETEST_PART = 0.01
 _VALUES_FOR_A_VARIANCE = 8
 
 
-def mismatch(calls: Calls, tolerance: float | None) -> str:
+def mismatch(calls: OutputPairs, tolerance: float | None) -> str:
     """Describes the first difference that rounding cannot explain. Empty if there is none.
 
     A lossy variant has no `tolerance`: it must only give every output, finite where it should be.
@@ -44,8 +44,13 @@ def mismatch(calls: Calls, tolerance: float | None) -> str:
     return ""
 
 
-def distances(calls: Calls) -> dict[str, float]:
-    """Over all the numbers that are finite on both sides."""
+class Distances(NamedTuple):
+    max_abs_diff: float
+    cosine: float
+
+
+def distances(calls: OutputPairs) -> Distances:
+    """Covers all the numbers that are finite on both sides."""
     largest, products = 0.0, np.zeros(3)
     for ours, exact in calls:
         for name, expected in exact.items():
@@ -56,10 +61,10 @@ def distances(calls: Calls) -> dict[str, float]:
                 products += mine @ theirs, mine @ mine, theirs @ theirs
     norms = np.sqrt(products[1] * products[2])
     cosine = products[0] / norms if norms else not largest
-    return {"output_max_abs_diff": float(largest), "output_cosine": float(cosine)}
+    return Distances(float(largest), float(cosine))
 
 
-def losses(calls: Calls) -> list[float]:
+def losses(calls: OutputPairs) -> list[float]:
     """One for each call. Their mean, from 0 to 1, is the loss of the output that agrees least.
 
     A float part loses its squared error over its variance. The output loses the root mean square
@@ -244,7 +249,7 @@ class _ExactTally:
         return float(changed * self._weight)
 
 
-def _comparable(calls: Calls) -> Iterator[tuple[int, str, Array, Array]]:
+def _comparable(calls: OutputPairs) -> Iterator[tuple[int, str, Array, Array]]:
     for number, (ours, exact) in enumerate(calls):
         for name, theirs in exact.items():
             if _is_alike(ours.get(name), theirs) and (

@@ -21,8 +21,8 @@ from infersweep.serving.images import eight_bit, open_image
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.classification import Classifier
-from infersweep.tasks.data.tables import Columns, Row, read_table, selected, text_of
+from infersweep.tasks.classification import Classification
+from infersweep.tasks.data.tables import Columns, TableRow, read_table, selected, text_of
 
 _NAMES = ("image", "img", "image_path", "path", "file", "file_name", "filename")
 _COLUMNS = Columns([[name] for name in _NAMES])
@@ -33,7 +33,7 @@ _NO_PROCESSOR = (
 )
 
 
-class ImageClassification(Classifier):
+class ImageClassification(Classification):
     main_metric = "top1"
 
     def __init__(self, source: Source, model: Model) -> None:
@@ -120,12 +120,12 @@ def _visible_files(root: Path) -> list[Path]:
     return sorted(files)
 
 
-def _by_class(root: Path, files: Sequence[Path], with_labels: bool) -> list[Row]:
+def _by_class(root: Path, files: Sequence[Path], with_labels: bool) -> list[TableRow]:
     """Takes the classes in turn, so that dataset.limit keeps them all."""
-    by_class: dict[str | None, list[Row]] = {}
+    by_class: dict[str | None, list[TableRow]] = {}
     for path in files:
         label = None if path.parent == root else path.relative_to(root).parts[0]
-        row = Row(str(path), (str(path),), label if with_labels else None)
+        row = TableRow(str(path), (str(path),), label if with_labels else None)
         by_class.setdefault(label, []).append(row)
     if with_labels and None in by_class and len(by_class) > 1:
         stray = by_class[None][0].place
@@ -133,7 +133,7 @@ def _by_class(root: Path, files: Sequence[Path], with_labels: bool) -> list[Row]
     return [row for row in chain(*zip_longest(*by_class.values())) if row]
 
 
-def _checked(folder: Path, row: Row) -> tuple[Path | bytes, str]:
+def _checked(folder: Path, row: TableRow) -> tuple[Path | bytes, str]:
     """The image's path or bytes, and their hash."""
     (cell,) = row.inputs
     if isinstance(cell, dict):  # as the Hub stores images

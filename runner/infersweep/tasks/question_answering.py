@@ -13,7 +13,7 @@ from infersweep.serving.pipeline import Prediction
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades
 from infersweep.tasks.data.formats import json_form, read_json
-from infersweep.tasks.data.tables import Columns, Row, Table, read_table, selected, text_of
+from infersweep.tasks.data.tables import Columns, Table, TableRow, read_table, selected, text_of
 from infersweep.tasks.metrics import moved_probability
 from infersweep.tasks.text import TextTask
 
@@ -89,10 +89,10 @@ def _has_paragraphs(data: object) -> bool:
     return any(isinstance(article, dict) and "paragraphs" in article for article in articles)
 
 
-def _squad(path: Path, content: dict[str, Any]) -> list[Row]:
+def _squad(path: Path, content: dict[str, Any]) -> list[TableRow]:
     try:
         return [
-            Row(
+            TableRow(
                 f"{path}, question {qa.get('id', ascii(qa['question']))}",
                 (qa["question"], paragraph["context"]),
                 [] if qa.get("is_impossible") is True else qa.get("answers"),

@@ -10,7 +10,7 @@ from infersweep.errors import InputError
 from infersweep.manifest import Dataset
 from infersweep.serving.pipeline import Prediction
 from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.data.tables import TEXT_COLUMNS, Columns, Row, Table, text_of
+from infersweep.tasks.data.tables import TEXT_COLUMNS, Columns, Table, TableRow, text_of
 
 SCORED_COLUMNS = Columns(
     TEXT_COLUMNS.inputs,
@@ -40,7 +40,7 @@ def spearman_grades(predictions: Sequence[Prediction], labels: Sequence[float]) 
     return Grades({"spearman": spearman}, {"spearman": scores}, variance=1)
 
 
-def _refuse_unclear_commas(rows: Sequence[Row]) -> None:
+def _refuse_unclear_commas(rows: Sequence[TableRow]) -> None:
     """Among scores without a comma, 1,250 may be the largest or one of the smallest."""
     commas = [row for row in rows if "," in str(row.label)]
     thousands = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
@@ -51,7 +51,7 @@ def _refuse_unclear_commas(rows: Sequence[Row]) -> None:
         )
 
 
-def _score(row: Row) -> float:
+def _score(row: TableRow) -> float:
     text = text_of(row.label, row.place)
     digits = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     try:

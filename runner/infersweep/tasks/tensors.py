@@ -32,11 +32,15 @@ _NAME_A_TASK = "To give it texts or images, set model.task, with model.tokenizer
 _MOST_TIMED = 6
 
 
-class Tensors(Task):
+class PlainTensors(Task):
     """The data set's first file supplies the default shape, and the inputs that are timed."""
 
     pipeline = "arrays:Tensors"
     only_arrays = f"This model has no task. {_NAME_A_TASK}"
+
+    @classmethod
+    def create(cls, source: Source, model: Model, dataset: Dataset | None) -> Task:
+        return cls(source, model, dataset)
 
     def __init__(self, source: Source, model: Model, dataset: Dataset | None) -> None:
         super().__init__(source, model)

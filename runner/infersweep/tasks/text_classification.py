@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from infersweep.manifest import Dataset
+from infersweep.manifest import Dataset, Model
+from infersweep.model.source import Source
 from infersweep.serving.pipeline import Prediction
-from infersweep.tasks.base import Examples, Grades
-from infersweep.tasks.classification import Classifier
+from infersweep.tasks.base import Examples, Grades, Task
+from infersweep.tasks.classification import Classification
 from infersweep.tasks.data.tables import TEXT_COLUMNS, read_table
 from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
 from infersweep.tasks.text import TextTask
@@ -14,9 +15,14 @@ from infersweep.tasks.text import TextTask
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 
-class TextClassification(Classifier, TextTask):
+class TextClassification(Classification, TextTask):
     pipeline = "text:TextClassifier"
     main_metric = "accuracy"
+
+    @classmethod
+    def create(cls, source: Source, model: Model, dataset: Dataset | None) -> Task:
+        task = cls(source, model)
+        return TextScoring(source, model) if task.own_class_count() == 1 else task
 
     @property
     def _own_activation(self) -> str:

@@ -17,7 +17,7 @@ from infersweep.tasks.classification import Labelled, plain
 from infersweep.tasks.data.conll import read_conll
 from infersweep.tasks.data.formats import STRUCTURED
 from infersweep.tasks.data.label_maps import MOST_ADVISED, label_map
-from infersweep.tasks.data.tables import Columns, Row, Table, read_table, selected, text_of
+from infersweep.tasks.data.tables import Columns, Table, TableRow, read_table, selected, text_of
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability
 from infersweep.tasks.text import TextTask
 
@@ -79,7 +79,9 @@ class TokenClassification(Labelled, TextTask):
         labels = None if rows[0].label is None else self._entities(rows, dataset)
         return Examples(words, labels, notes=table.notes)
 
-    def _entities(self, rows: Sequence[Row], dataset: Dataset) -> list[list[tuple[str, int, int]]]:
+    def _entities(
+        self, rows: Sequence[TableRow], dataset: Dataset
+    ) -> list[list[tuple[str, int, int]]]:
         renamed = {plain(old): new for old, new in (dataset.labels or {}).items()}
         numbered = {str(number): name for number, name in enumerate(self.class_names)}
         kinds = {plain(kind): kind for kind, *_ in spans(self.class_names)}

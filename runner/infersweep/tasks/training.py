@@ -14,12 +14,10 @@ from infersweep.serving.tensors import Arrays, Shapes
 from infersweep.tasks.text_classification import TextClassification
 
 CHECKED_STEPS = 20
-ADAMW = {"lr": 2e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 _LARGEST_BATCH = 1024
 
 
 class TextTraining(TextClassification):
-    trains = True
     tolerance = 0.01  # rounding adds up from step to step
 
     def __init__(self, source: Source, model: Model, dataset: Dataset) -> None:
@@ -31,6 +29,7 @@ class TextTraining(TextClassification):
         super().__init__(source, model)
         if not self.chooses_one:
             raise InputError("measure.scope=training_step needs a model that chooses one class.")
+        self.new_head_classes = 0 if self.has_head else len(self.class_names)
         self.rows: list[tuple[Any, int]] = []
         if dataset.path:
             examples = self.read(dataset)
@@ -55,9 +54,6 @@ class TextTraining(TextClassification):
     def samples(self, shapes: Shapes) -> list[Arrays]:
         return [self._real(shapes) if self.rows else self._generated(shapes)] * CHECKED_STEPS
 
-    def unpadded_sample(self, shapes: Shapes) -> None:
-        return None
-
     def served_shapes(self, shapes: Shapes) -> Shapes:
         return shapes
 
@@ -66,10 +62,8 @@ class TextTraining(TextClassification):
         return ["loss"]
 
     def _real(self, shapes: Shapes) -> Arrays:
-        from infersweep.serving.text import TextClassifier  # only in a worker: it is slow
-
         texts, labels = zip(*islice(cycle(self.rows), shapes["input_ids"][0]), strict=True)
-        ((_, arrays),) = self.open(TextClassifier, self.setup(shapes, [shapes])).batches(texts)
+        ((_, arrays),) = self.open(self.setup(shapes, [shapes])).batches(texts)
         return arrays | {"labels": np.array(labels)}
 
     def _generated(self, shapes: Shapes) -> Arrays:

@@ -17,7 +17,7 @@ from pathlib import Path
 from infersweep.serving.host import hiding
 from infersweep.workers.allocator import with_quick_memory
 from infersweep.workers.isolation import describe, isolated
-from infersweep.workers.pool import Imported
+from infersweep.workers.pool import Call
 
 
 def serve(control: socket.socket) -> None:
@@ -43,15 +43,13 @@ def serve(control: socket.socket) -> None:
 
 def _receive(parent: Connection) -> Callable[[], object]:
     _redirect_output(parent.recv())
-    name, arguments, measures = parent.recv()
-    print(f"--- {name}", flush=True)
-    for key, value in arguments.items():
-        if isinstance(value, Imported):
-            with hiding(value.without) if value.without else nullcontext():
-                found = pkgutil.resolve_name(value.name)
-            arguments[key] = partial(found, **value.keywords) if value.keywords else found
-    work = partial(pkgutil.resolve_name(name), **arguments)
-    return work if measures else partial(with_quick_memory, work)
+    call: Call[object] = parent.recv()
+    print(f"--- {call.function}", flush=True)
+    for module, without in call.imports:
+        with hiding(without) if without else nullcontext():
+            pkgutil.resolve_name(module)
+    work = partial(pkgutil.resolve_name(call.function), **call.arguments)
+    return work if call.measures else partial(with_quick_memory, work)
 
 
 def _supervise(work: Callable[[], object], parent: Connection) -> None:

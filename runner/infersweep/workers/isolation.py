@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar, cast
 
 from infersweep.errors import InfersweepError, JobError, TimedOutError, UnsupportedError, in_brief
-from infersweep.serving.remote import GuestError
+from infersweep.serving.remote import RemoteError
 from infersweep.serving.tensors import RefusedError
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def describe(error: Exception) -> InfersweepError:
         return error
     if isinstance(error, RefusedError):
         return UnsupportedError(str(error))
-    if isinstance(error, GuestError):
+    if isinstance(error, RemoteError):
         return JobError(f"{in_brief(error)} See job.log.")
     if isinstance(error, MemoryError):
         return JobError(f"The worker ran out of memory. {error}")

@@ -8,15 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
-from infersweep.base.hardware import using_machine
-from infersweep.base.turns import OnWait
+from infersweep.base.turns import OnWait, using_machine
 from infersweep.errors import JobError, TimedOutError
 
 QUIET_LIBRARIES = {
@@ -35,23 +35,25 @@ _SECONDS_TO_DIE, _SECONDS_TO_IMPORT = 5, 600
 OnProgress = Callable[[str, int, int], None]
 
 
-@dataclass(frozen=True)
-class Imported:
-    """An argument that the fork server imports, so that the parent need not."""
+P = ParamSpec("P")
+T = TypeVar("T")
 
-    name: str
-    """`module:name`"""
+
+class Import(NamedTuple):
+    """A module for the fork server to import, so that each call need not."""
+
+    module: str
     without: str = ""
     """A slow, optional module that this import must not bring in."""
-    keywords: Mapping[str, Any] = field(default_factory=dict)
-    """Given to it whenever it is called."""
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Generic[T]):
     worker: str
     function: str
+    """`module:name`"""
     arguments: Mapping[str, Any]
+    imports: Sequence[Import] = ()
     alone: bool = False
     """Nothing else of ours may run meanwhile."""
     endless: bool = False
@@ -61,10 +63,25 @@ class Call:
     takes_turn: bool = True
     """False for a call that waits on the network, and so must hold up no one's timing."""
 
+    @staticmethod
+    def of(worker: str, function: Callable[P, T], /, *_: P.args, **given: P.kwargs) -> "Call[T]":
+        """A call whose keyword arguments and result mypy checks."""
+        return Call(worker, f"{function.__module__}:{function.__name__}", given)
+
+
+class Unimported:
+    """Stands in for a slow module in the parent, so that `Call.of` can name its functions."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> object:
+        return SimpleNamespace(__module__=self._module, __name__=name)
+
 
 @dataclass(frozen=True)
-class Reply:
-    value: Any
+class Reply(Generic[T]):
+    value: T
     seconds: float
 
 
@@ -89,12 +106,12 @@ class Workers:
 
     def call(
         self,
-        call: Call,
+        call: Call[T],
         log: Path,
         timeout: float | None,
         on_progress: OnProgress | None = None,
         on_wait: OnWait | None = None,
-    ) -> Reply:
+    ) -> Reply[T]:
         """Runs the call in a fresh process whose output is appended to `log`."""
         with using_machine(alone=call.alone, on_wait=on_wait) if call.takes_turn else nullcontext():
             server, channel = self._connect(call.worker)
@@ -111,17 +128,13 @@ class Workers:
             raise outcome
         return Reply(outcome, time.monotonic() - start)
 
-    def preload(self, worker: str, *names: str) -> None:
+    def preload(self, worker: str, *modules: str) -> None:
         """Has the fork server import these in the background. A later call reports any failure."""
+        call = replace(Call.of(worker, os.getpid), imports=list(map(Import, modules)))
 
         def load() -> None:
-            imports = {str(number): Imported(name) for number, name in enumerate(names)}
             with suppress(Exception):
-                self.call(
-                    Call(worker, f"{__name__}:_nothing", imports),
-                    Path(os.devnull),
-                    _SECONDS_TO_IMPORT,
-                )
+                self.call(call, Path(os.devnull), _SECONDS_TO_IMPORT)
 
         threading.Thread(target=load, daemon=True).start()
 
@@ -138,18 +151,18 @@ class Workers:
             return self._servers[worker], ours
 
 
-def _nothing(**_: object) -> None:
-    pass
-
-
 def _ask(
-    channel: socket.socket, call: Call, log: Path, timeout: float | None, report: OnProgress | None
-) -> object:
+    channel: socket.socket,
+    call: Call[T],
+    log: Path,
+    timeout: float | None,
+    report: OnProgress | None,
+) -> Any:
     deadline = None if timeout is None else time.monotonic() + timeout
     try:
         with Connection(os.dup(channel.fileno())) as connection:
             connection.send(log)
-            connection.send((call.function, call.arguments, call.measures))
+            connection.send(call)
             while connection.poll(deadline and max(0, deadline - time.monotonic())):
                 kind, content = connection.recv()
                 if kind == "done":
@@ -174,15 +187,9 @@ class _Server:
     def __init__(self) -> None:
         self.control, theirs = socket.socketpair()
         with theirs:
+            # -P: a file in the user's folder must not shadow a library.
             self.process = subprocess.Popen(
-                # -P: a file in the user's folder must not shadow a library.
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "infersweep.workers.fork_server",
-                    str(theirs.fileno()),
-                ],
+                [sys.executable, "-P", "-m", f"{__package__}.fork_server", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | QUIET_LIBRARIES,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from infersweep.results.records import add_job, read_result, write_result
+from infersweep.results.records import add_job, read_result, save_measured
 from infersweep.run.cluster.node import OWN_BASELINE
 
 
@@ -23,12 +23,12 @@ def collect_baseline(job: Path) -> None:
             break
     if number > 1:
         add_job(job.parent, home.name)
-    write_result(job, result.replace(baseline=home.name))
+    save_measured(job, result.replace(baseline=home.name))
     with suppress(FileNotFoundError):
         shutil.copy(own / "benchmark/samples.json", job / "benchmark/baseline_samples.json")
     if is_taken and baseline.timed:
         shutil.rmtree(own)
     elif not is_taken:  # else it stays, to tell why it failed on that node
-        write_result(own, baseline.replace(job=home.name, baseline=home.name))
+        save_measured(own, baseline.replace(job=home.name, baseline=home.name))
         shutil.rmtree(home, ignore_errors=True)
         own.rename(home)

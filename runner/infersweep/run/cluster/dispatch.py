@@ -1,29 +1,30 @@
-"""Hands out a ticket for each unfinished job, and sees that each ends with a result."""
+"""Sends each unfinished job to a node, and sees that each ends with a result."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from uuid import uuid4
 
-from infersweep.base.hardware import locked
+from infersweep.base.files import locked
 from infersweep.base.progress import Progress
 from infersweep.compose.launchers import Launcher
 from infersweep.errors import InputError, in_brief, without_secrets
 from infersweep.manifest import Mlflow
-from infersweep.plan.expansion import Order
+from infersweep.plan.catalog import Catalog
 from infersweep.plan.jobs import Job
 from infersweep.results.records import (
     LAUNCHER_LOGS,
     can_be_kept,
     is_timed,
     read_result,
-    write_result,
+    save_measured,
 )
 from infersweep.run.attempt import bare_result
 from infersweep.run.cluster.baselines import collect_baseline
-from infersweep.run.cluster.node import Ticket
+from infersweep.run.cluster.node import run_on_node
 from infersweep.run.prepare import write_manifest
 
 _NO_STORE = Mlflow(tracking_uri="none", experiment="none")
@@ -31,20 +32,21 @@ _NO_STORE = Mlflow(tracking_uri="none", experiment="none")
 
 def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> None:
     _collect(jobs)  # what nodes finished after an earlier run had stopped
-    by_name, untimed = (
-        {job.name: job for job in jobs},
-        [j for j in jobs if not can_be_kept(j.folder)],
-    )
+    by_name = {job.name: job for job in jobs}
+    untimed = [job for job in jobs if not can_be_kept(job.folder)]
     served = {job.baseline for job in untimed if job.name != job.baseline}
     todo, errors = [job for job in untimed if job.name not in served], dict[Job, str]()
     if len(untimed) < len(jobs):
         progress.done(f"{len(jobs) - len(untimed)} jobs", "kept from before")
-    sign, here = jobs[0].manifest.output_dir / LAUNCHER_LOGS / f"running-{uuid4().hex}", Path.cwd()
+    wanted_file, here = (
+        jobs[0].manifest.output_dir / LAUNCHER_LOGS / f"running-{uuid4().hex}",
+        Path.cwd(),
+    )
 
     def send(job: Job) -> Job:
-        own, baseline = _without_store(job.order), _without_store(by_name[job.baseline].order)
+        own, baseline = _portable(job), _portable(by_name[job.baseline])
         try:
-            launcher.run(Ticket(own, baseline, job.sources, here, sign))
+            launcher.run(partial(run_on_node, own, baseline, job.sources, here, wanted_file))
         except InputError as error:
             errors[job] = str(error)
         except Exception as error:
@@ -52,8 +54,8 @@ def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> Non
             errors[job] = f"Its worker died or did not start. The launcher said: {said}"
         return job
 
-    sign.parent.mkdir(exist_ok=True)
-    sign.touch()
+    wanted_file.parent.mkdir(exist_ok=True)
+    wanted_file.touch()
     progress.done(f"{len(todo)} jobs", "launching")
     try:
         with ThreadPool(max(1, min(launcher.at_once, len(todo)))) as pool:
@@ -62,16 +64,16 @@ def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> Non
                 progress.done(job.name, f"{result.status} on {result.host}" if result else "failed")
                 progress.show("cluster", "jobs done", count, len(todo))
     finally:
-        sign.unlink(missing_ok=True)
+        wanted_file.unlink(missing_ok=True)
         _collect(jobs)
     for job, reason in errors.items():
         if not is_timed(job.folder):
             _fail(job, by_name[job.baseline], reason)
 
 
-def _without_store(order: Order) -> Order:
-    """Nodes never log, and its address may hold a password."""
-    return replace(order, manifest=order.manifest.replace(mlflow=_NO_STORE))
+def _portable(job: Job) -> Job:
+    """Drops the data, which a node reads itself, and MLflow's address with its password."""
+    return replace(job, manifest=job.manifest.replace(mlflow=_NO_STORE), catalog=Catalog())
 
 
 def _collect(jobs: Sequence[Job]) -> None:
@@ -87,4 +89,4 @@ def _fail(job: Job, baseline: Job, reason: str) -> None:
     for one in dict.fromkeys([job] if known else [baseline, job]):
         write_manifest(one)
         cohort = known.cohort if known else one.cohort
-        write_result(one.folder, bare_result(one).replace(reason=reason, cohort=cohort))
+        save_measured(one.folder, bare_result(one).replace(reason=reason, cohort=cohort))

@@ -1,4 +1,4 @@
-"""What a node does with a ticket."""
+"""Runs one job on a cluster's node."""
 
 import errno
 import os
@@ -8,16 +8,16 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from infersweep.base.hardware import locked
+from infersweep.base.files import locked
 from infersweep.base.progress import Progress
 from infersweep.errors import InputError
-from infersweep.plan.catalog import Inputs
-from infersweep.plan.expansion import Order
-from infersweep.plan.jobs import job_for
+from infersweep.plan.catalog import Catalog
+from infersweep.plan.jobs import Job, with_threads
 from infersweep.results.records import is_timed
 from infersweep.run.runner import run
 from infersweep.workers.pool import Workers
@@ -44,43 +44,37 @@ def having_node() -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
-class Ticket:
-    order: Order
-    baseline: Order
-    sources: str
-    """The hash of the model and data that the sweep planned with."""
-    working_folder: Path
-    sign: Path
-    """A file that is there while the sweep still wants the job."""
+def run_on_node(
+    job: Job, baseline: Job, sources: str, working_folder: Path, wanted_file: Path, _config: object
+) -> None:
+    """`sources` is the hash of the model and data that the sweep planned with.
 
-    def __call__(self, _: object) -> None:
-        """A launcher calls it with a config, which it does not need."""
-        host, output_dir = socket.gethostname(), self.order.manifest.output_dir
-        try:
-            if not (output_dir / "sweep.json").exists():
-                raise InputError(f"It does not see {output_dir}. Choose a shared output_dir.")
-            with having_node():
-                if self.sign.exists():
-                    self._run(output_dir / self.order.name, host)
-        except (InputError, OSError) as error:
-            raise InputError(f"On {host}: {error}") from None
+    The sweep removes `wanted_file` when it stops, so that jobs which are still queued do nothing.
+    """
+    host, output_dir = socket.gethostname(), job.manifest.output_dir
+    try:
+        if not (output_dir / "sweep.json").exists():
+            raise InputError(f"It does not see {output_dir}. Choose a shared output_dir.")
+        with having_node():
+            if wanted_file.exists():
+                if working_folder.is_dir():  # a manifest's paths may be relative
+                    os.chdir(working_folder)
+                with locked(job.folder):  # a node of an interrupted run may still be at it
+                    if not is_timed(job.folder):
+                        _run(job, baseline, sources, host)
+    except (InputError, OSError) as error:
+        raise InputError(f"On {host}: {error}") from None
 
-    def _run(self, folder: Path, host: str) -> None:
-        with locked(folder):  # a node of an interrupted run may still be at it
-            if is_timed(folder):
-                return
-            shutil.rmtree(folder / OWN_BASELINE, ignore_errors=True)
-            if self.working_folder.is_dir():  # a manifest's paths may be relative
-                os.chdir(self.working_folder)
-            inputs, places = Inputs(), [(self.order, folder)]
-            if self.order.name != self.baseline.name:
-                places.insert(0, (self.baseline, folder / OWN_BASELINE))
-            jobs = [replace(job_for(order, inputs, place), host=host) for order, place in places]
-            if jobs[-1].sources != self.sources:
-                raise InputError(
-                    "The model or the data is not what the sweep planned with. Keep them on a "
-                    "shared disk, and pin a Hub model with model.revision."
-                )
-            with Progress() as progress, Workers() as workers:
-                run(jobs, workers, progress, nullcontext())
+
+def _run(job: Job, baseline: Job, sources: str, host: str) -> None:
+    shutil.rmtree(job.folder / OWN_BASELINE, ignore_errors=True)
+    own = [replace(baseline, folder=job.folder / OWN_BASELINE)] * (job.name != baseline.name)
+    here: dict[str, Any] = {"catalog": Catalog(), "elsewhere": False, "host": host}
+    jobs = [replace(j, manifest=with_threads(j.manifest), **here).checked() for j in (*own, job)]
+    if jobs[-1].sources != sources:
+        raise InputError(
+            "The model or the data is not what the sweep planned with. Keep them on a shared disk, "
+            "and pin a Hub model with model.revision."
+        )
+    with Progress() as progress, Workers() as workers:
+        run(jobs, workers, progress, nullcontext())

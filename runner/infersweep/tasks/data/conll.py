@@ -7,7 +7,7 @@ from pathlib import Path
 
 from infersweep.errors import InputError, listing
 from infersweep.tasks.data.formats import read_lines
-from infersweep.tasks.data.tables import Row
+from infersweep.tasks.data.tables import TableRow
 
 _LAYOUT_SENTENCES = 100
 _CONLL_U_COLUMNS = 10
@@ -17,7 +17,7 @@ _ENDS_IN_TAG = re.compile(r'(^|[,;|/])"?(O|[BIES]-\w+)"?$')
 _IN_MISC = re.compile(r"(?:^|\|)(?:ner?|name|ner_tag|named_?entity)=([^|]+)", re.IGNORECASE)
 
 
-def read_conll(path: Path, label_column: str | None, kinds: Collection[str]) -> Iterator[Row]:
+def read_conll(path: Path, label_column: str | None, kinds: Collection[str]) -> Iterator[TableRow]:
     """`kinds` are those of the entities, by which the column of tags is known."""
     sentences = _sentences(path)
     head = list(islice(sentences, _LAYOUT_SENTENCES))
@@ -49,7 +49,7 @@ def read_conll(path: Path, label_column: str | None, kinds: Collection[str]) -> 
         tags = None if tag is None else [fields[tag] for fields in own]
         if tags and in_misc:
             tags = [found[1] if (found := _IN_MISC.search(misc)) else "O" for misc in tags]
-        yield Row(f"{path}, line {min(sentence)}", ([fields[word] for fields in own],), tags)
+        yield TableRow(f"{path}, line {min(sentence)}", ([fields[word] for fields in own],), tags)
 
 
 def _sentences(path: Path) -> Iterator[dict[int, list[str]]]:

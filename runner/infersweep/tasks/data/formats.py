@@ -15,7 +15,7 @@ from infersweep.errors import InputError
 from infersweep.manifest import Dataset
 from infersweep.model import hub
 
-Records = Iterator[tuple[str, dict[str, Any]]]
+RawRows = Iterator[tuple[str, dict[str, Any]]]
 """Each with its place in the file, for messages."""
 HeaderFit = Callable[[Sequence[str]], int]
 
@@ -71,7 +71,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def read_records(dataset: Dataset, fit: HeaderFit, without_header: Sequence[str]) -> Records:
+def read_records(dataset: Dataset, fit: HeaderFit, without_header: Sequence[str]) -> RawRows:
     path = Path(dataset.path or "")
     if not path.is_absolute():
         table = hub.data_set(str(path), dataset.subset, dataset.split or "train")
@@ -97,7 +97,7 @@ def _record(place: str, value: object) -> tuple[str, dict[str, Any]]:
     return place, {plain_name(key): cell for key, cell in value.items()}
 
 
-def _json_lines(path: Path) -> Records:
+def _json_lines(path: Path) -> RawRows:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             try:
@@ -136,7 +136,7 @@ def _json_object(path: Path) -> list[Any]:
     return [content]
 
 
-def _parquet(path: Path) -> Records:
+def _parquet(path: Path) -> RawRows:
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -146,7 +146,7 @@ def _parquet(path: Path) -> Records:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
 
 
-def _arrow(name: str, schema: Any, batches: Iterable[Any]) -> Records:
+def _arrow(name: str, schema: Any, batches: Iterable[Any]) -> RawRows:
     about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     classes = {
         column: names
@@ -165,7 +165,7 @@ def _arrow(name: str, schema: Any, batches: Iterable[Any]) -> Records:
         yield _record(f"{name}, row {number}", row)
 
 
-def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Records:
+def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> RawRows:
     rest = read_lines(path)
     lines = list(islice(rest, _HEADER_SEARCH_LINES))
     delimiters = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"

@@ -12,7 +12,7 @@ from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
 from infersweep.model import hub
 from infersweep.serving.unicode import unreadable
-from infersweep.tasks.data.formats import Records, plain_name, read_records
+from infersweep.tasks.data.formats import RawRows, plain_name, read_records
 
 T = TypeVar("T")
 LONGEST_TEXT = 1_000_000
@@ -63,7 +63,7 @@ TEXT_COLUMNS = Columns(
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TableRow:
     place: str
     inputs: tuple[Any, ...]
     label: Any
@@ -76,7 +76,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[Row]
+    rows: list[TableRow]
     notes: tuple[str, ...] = ()
     all_labels: Callable[[], Iterable[tuple[str, Any]]] = tuple
     """Reads the place and label of every row again, kept or not."""
@@ -122,7 +122,7 @@ def read_table(dataset: Dataset, columns: Columns) -> Table:
         named = [plain_name(name) for name in dataset.input_columns]
         columns = Columns([named], columns.labels)
 
-    def stream() -> Records:
+    def stream() -> RawRows:
         return read_records(dataset, columns.fit, columns.without_header)
 
     records = selected(stream(), dataset)
@@ -145,7 +145,9 @@ def read_table(dataset: Dataset, columns: Columns) -> Table:
         for name in (*inputs, *([label] if label else [])):
             if record.get(name) is None:
                 raise InputError(f"{place}: {name} is missing.")
-        rows.append(Row(place, tuple(record[name] for name in inputs), label and record[label]))
+        rows.append(
+            TableRow(place, tuple(record[name] for name in inputs), label and record[label])
+        )
     return Table(
         rows, tuple(notes), lambda: ((place, own[label]) for place, own in stream() if label in own)
     )

@@ -1,2 +1,0 @@
-# Optimum's dynamic preset: signed full-range weights, per channel.
-name: arm64

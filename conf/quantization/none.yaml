@@ -1,2 +1,0 @@
-# Weights and arithmetic stay in floating point.
-name: none

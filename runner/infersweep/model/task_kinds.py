@@ -1,0 +1,30 @@
+"""The tasks that infersweep knows. To add one, add a row here and a file in tasks/."""
+
+from typing import NamedTuple
+
+TENSORS = "tensors"
+"""The task of a model that is known only by its inputs and outputs."""
+
+
+class TaskKind(NamedTuple):
+    implementation: str
+    """`module:Class` in infersweep.tasks."""
+    head: str = ""
+    """How Transformers' class names end for it, as in BertForQuestionAnswering."""
+    aliases: tuple[str, ...] = ()
+
+
+TASK_KINDS = {
+    "text-classification": TaskKind(
+        "text_classification:TextClassification", "ForSequenceClassification"
+    ),
+    "token-classification": TaskKind(
+        "token_classification:TokenClassification", "ForTokenClassification", ("ner",)
+    ),
+    "question-answering": TaskKind("question_answering:QuestionAnswering", "ForQuestionAnswering"),
+    "image-classification": TaskKind(
+        "image_classification:ImageClassification", "ForImageClassification"
+    ),
+    "feature-extraction": TaskKind("embeddings:Embeddings", aliases=("sentence-similarity",)),
+    TENSORS: TaskKind("tensors:PlainTensors"),
+}
