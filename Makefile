@@ -33,6 +33,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 mindspore-env:
 	$(if $(CONDA),,$(error Python 3.7 comes from conda-forge: install micromamba, mamba or conda))

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-PLUGIN = str(Path(__file__).parent.parent / "tests/plugin")  # the backend that is slow on request
+PLUGIN = str(Path(__file__).parent.parent / "tests/support/plugin")  # a backend that can be slow
 sys.path.insert(0, PLUGIN)
 os.environ["PYTHONPATH"] = os.pathsep.join([PLUGIN, *filter(None, [os.environ.get("PYTHONPATH")])])
 

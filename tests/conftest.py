@@ -1,23 +1,30 @@
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-import tiny_models
 from infersweep.base.progress import Progress
 from infersweep.compose.manifests import compose
 from infersweep.plan.expansion import plan
 from infersweep.report.finish import finish
+from infersweep.results.records import claimed, write_result
 from infersweep.run.runner import claim_for, run
 from infersweep.workers.pool import QUIET_LIBRARIES, Workers
+from support import tiny_models
+from support.commands import COMMAND
 
 # The test backend is found as any plugin is: by the entry point beside it.
-PLUGIN = str(Path(__file__).parent / "plugin")
+TESTS = str(Path(__file__).parent)
+PLUGIN = f"{TESTS}/support/plugin"
 sys.path.insert(0, PLUGIN)
 os.environ.update(QUIET_LIBRARIES)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [PLUGIN, TESTS, os.environ.get("PYTHONPATH")])
+)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 settings.register_profile(
@@ -64,3 +71,58 @@ def data():
     if not (folder := os.environ.get("INFERSWEEP_TEST_DATA")):
         pytest.skip("INFERSWEEP_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def manifests():
+    """Composes overrides into manifests."""
+    return lambda *overrides: compose(overrides, Path("/out"))
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs the infersweep command in a folder, and gives the finished process."""
+
+    def run_command(folder, *arguments, **environment):
+        words, env = [*COMMAND, *arguments], os.environ | environment
+        return subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
+
+    return run_command
+
+
+@pytest.fixture(scope="session")
+def logged():
+    """Gives an MLflow experiment's runs, the parents first."""
+    from mlflow import MlflowClient  # slow, and most tests do without
+
+    def runs_of(store, name):
+        client = MlflowClient(store)
+        runs = client.search_runs([client.get_experiment_by_name(name).experiment_id])
+        return sorted(runs, key=lambda run: "mlflow.parentRunId" in run.data.tags)
+
+    return runs_of
+
+
+@pytest.fixture
+def is_running():
+    def check(pid):
+        stat = Path(f"/proc/{pid}/stat")
+        return stat.exists() and stat.read_text().split()[2] != "Z"
+
+    return check
+
+
+@pytest.fixture
+def saved():
+    """Writes results as a sweep's folder."""
+
+    def save(folder, *results):
+        with claimed(folder, {one.job: one.job for one in results}):
+            for one in results:
+                (folder / one.job / "benchmark").mkdir(parents=True)
+                write_result(folder / one.job, one)
+                samples = {"rounds_s": [[ms / 1e3] for ms in one.round_medians_ms]}
+                (folder / one.job / "benchmark/samples.json").write_text(json.dumps(samples))
+        return str(folder)
+
+    return save

@@ -13,7 +13,6 @@ from infersweep import InputError
 from infersweep.base.gpu import this_gpu
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnxruntime.session import OnnxRuntimeSession, require_provider
-from test_command import infersweep
 
 # A driver that shows a GPU, beside runtimes that cannot use one.
 DRIVER = """
@@ -38,11 +37,13 @@ def test_with_no_gpu_it_is_unsupported_and_has_no_latency(sweep, models):
 
 
 @no_gpu
-def test_a_runtime_that_cannot_use_the_gpu_never_runs_in_its_name(tmp_path, models, cache_dir):
+def test_a_runtime_that_cannot_use_the_gpu_never_runs_in_its_name(
+    command, tmp_path, models, cache_dir
+):
     compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(compiler, input=DRIVER, text=True, check=True)
     overrides = f"model.source={models}/classifier", f"cache_dir={cache_dir}", "output_dir=out"
-    done = infersweep(tmp_path, *overrides, "device=cuda", LD_LIBRARY_PATH=str(tmp_path))
+    done = command(tmp_path, *overrides, "device=cuda", LD_LIBRARY_PATH=str(tmp_path))
     table = pandas.read_csv(tmp_path / "out/results.csv")
     assert (done.returncode, table.latency_p50_ms.count()) == (1, 0)
     assert table.cpu.str.endswith(" with Mock GPU").all()

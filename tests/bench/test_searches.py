@@ -13,10 +13,9 @@ from infersweep.plan.expansion import plan
 from infersweep.results.records import read_results
 from infersweep.serving.classes import softmax
 from infersweep.tasks.metrics import moved_probability
-from test_command import COMMAND, logged
-from test_manifests import manifests
-from test_sweeps import sentences
-from tiny_models import graph
+from support.commands import COMMAND
+from support.tasks import sentences
+from support.tiny_models import graph
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def test_auto_names_the_nearest_miss(sweep, outlier, tmp_path):
         assert [row["chosen"] for row in csv.DictReader(file)].count("True") == 1
 
 
-def test_the_scored_labels_cannot_reach_the_search(models, tmp_path):
+def test_the_scored_labels_cannot_reach_the_search(manifests, models, tmp_path):
     texts, keys = sentences(30), set()
     (tmp_path / "held_out.tsv").write_text("\n".join(["text", *texts[10:]]))
     for seed in range(2):
@@ -83,7 +82,7 @@ def test_moved_probability_predicts_the_loss_of_a_calibrated_model(noise):
     assert moved_probability(ours, exact).mean() == pytest.approx(lost, rel=0.15)
 
 
-def test_best_tries_every_backend_in_one_cohort(models, tmp_path):
+def test_best_tries_every_backend_in_one_cohort(manifests, models, tmp_path):
     (tmp_path / "a.tsv").write_text("text\ngood")
     (tmp_path / "b.tsv").write_text("text\nbad")
     overrides = (
@@ -100,7 +99,7 @@ def test_best_tries_every_backend_in_one_cohort(models, tmp_path):
     assert [gear["input_ids"][1] for gear in jobs["tvm"].request.gears] == [16, 32, 48, 64]
 
 
-def test_optuna_makes_one_sweep_with_one_verdict(models, tmp_path, cache_dir):
+def test_optuna_makes_one_sweep_with_one_verdict(logged, models, tmp_path, cache_dir):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra.sweeper.sampler.seed=0"
     space = "optimization=none,O1,O2,exact", "backend=faulty,onnxruntime"
     fixed = f"model.source={models}/dense.onnx", "input_shape=1x32", "measure.seconds=0.02"

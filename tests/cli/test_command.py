@@ -1,7 +1,6 @@
 """The installed command, with a real MLflow store."""
 
 import csv
-import os
 import signal
 import socket
 import subprocess
@@ -14,9 +13,7 @@ from mlflow import MlflowClient
 
 from infersweep.base.turns import using_machine
 from infersweep.workers.pool import Call
-from test_sweeps import is_running
-
-COMMAND = [sys.executable, "-m", "infersweep", "-m"]
+from support.commands import COMMAND
 
 
 @pytest.fixture(scope="module")
@@ -33,20 +30,11 @@ def arguments(models, cache_dir, store, request):
     ]
 
 
-def infersweep(folder, *arguments, **environment):
-    command, env = [*COMMAND, *arguments], os.environ | environment
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-
-
-def logged(store, name):
-    client = MlflowClient(store)
-    runs = client.search_runs([client.get_experiment_by_name(name).experiment_id])
-    return sorted(runs, key=lambda run: "mlflow.parentRunId" in run.data.tags)
-
-
-def test_mlflow_holds_the_numbers_of_the_csv_once(tmp_path, arguments, store, request):
+def test_mlflow_holds_the_numbers_of_the_csv_once(
+    command, logged, tmp_path, arguments, store, request
+):
     for _ in range(2):
-        done = infersweep(tmp_path, *arguments, "quantization=dynamic_int8", MLFLOW_RUN_ID="stray")
+        done = command(tmp_path, *arguments, "quantization=dynamic_int8", MLFLOW_RUN_ID="stray")
         assert done.returncode == 0, done.stderr
     assert "Use onnxruntime:" in done.stdout
     parent, *children = logged(store, request.node.name)
@@ -63,23 +51,25 @@ def test_mlflow_holds_the_numbers_of_the_csv_once(tmp_path, arguments, store, re
 
 
 @pytest.mark.parametrize("override", ["bakend=tvm", "dataset.path=gone.csv", "input_shape=4x31"])
-def test_bad_input_exits_2_with_one_line_and_leaves_nothing(tmp_path, arguments, override):
-    done = infersweep(tmp_path, *arguments, override)
+def test_bad_input_exits_2_with_one_line_and_leaves_nothing(command, tmp_path, arguments, override):
+    done = command(tmp_path, *arguments, override)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_deleted_experiment_is_refused_before_any_build(tmp_path, arguments, store, request):
+def test_a_deleted_experiment_is_refused_before_any_build(
+    command, tmp_path, arguments, store, request
+):
     client = MlflowClient(store)
     client.delete_experiment(client.create_experiment(request.node.name))
-    done = infersweep(tmp_path, *arguments)
+    done = command(tmp_path, *arguments)
     assert done.returncode == 2
     assert "was deleted" in done.stderr
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_no_worker_outlives_the_command(tmp_path, arguments, stop):
+def test_no_worker_outlives_the_command(is_running, tmp_path, arguments, stop):
     command = [*COMMAND, *arguments, "backend=faulty", "backend.fault=hang"]
     pids = tmp_path / "out/faulty-fault_hang/pids"
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
@@ -94,13 +84,13 @@ def test_no_worker_outlives_the_command(tmp_path, arguments, stop):
 
 
 def test_with_the_server_down_results_are_kept_and_no_secret_is(
-    tmp_path, arguments, store, request
+    command, logged, tmp_path, arguments, store, request
 ):
     with socket.socket() as reserved:  # bound and not listening, so it refuses
         reserved.bind(("127.0.0.1", 0))
         uri = f"http://me:s3cret@127.0.0.1:{reserved.getsockname()[1]}"
         secrets = {"HF_TOKEN": "s3cret", "MLFLOW_TRACKING_TOKEN": "s3cret"}
-        down = infersweep(
+        down = command(
             tmp_path,
             *arguments,
             f"mlflow.tracking_uri='{uri}'",
@@ -111,8 +101,8 @@ def test_with_the_server_down_results_are_kept_and_no_secret_is(
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(b"s3cret" in text for text in [*files, (down.stdout + down.stderr).encode()])
     before = (tmp_path / "out/results.csv").read_bytes()
-    assert infersweep(tmp_path, *arguments, f"model.name={'m' * 10_000}").returncode == 2
-    assert infersweep(tmp_path, *arguments).returncode == 0
+    assert command(tmp_path, *arguments, f"model.name={'m' * 10_000}").returncode == 2
+    assert command(tmp_path, *arguments).returncode == 0
     assert (tmp_path / "out/results.csv").read_bytes() == before
     assert len(logged(store, request.node.name)) == 2
 
@@ -138,8 +128,8 @@ def test_no_worker_runs_while_another_process_times(workers, tmp_path):
         assert reply.result().value > released
 
 
-def test_help_lists_installed_backends_and_keys(tmp_path):
-    done = infersweep(tmp_path, "--help")
+def test_help_lists_installed_backends_and_keys(command, tmp_path):
+    done = command(tmp_path, "--help")
     ours = "mindspore_lite, onnxruntime, onnxruntime_training, openvino, pytorch, tvm"
     assert f"faulty, geared, {ours}" in done.stdout
     assert "min_retention: 0.99" in done.stdout

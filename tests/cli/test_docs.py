@@ -13,7 +13,7 @@ import pytest
 from infersweep.backend import PLAIN, installed_backends
 from infersweep.manifest import Manifest, keys_of
 
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 DOCS = CHECKOUT / "docs"
 BRIEFLY = "measure.iterations=2 measure.rounds=2 measure.warmup=0"
 

@@ -22,8 +22,8 @@ import pytest
 
 import infersweep
 from infersweep.results.records import read_results
-from test_command import COMMAND, logged
-from tiny_models import graph
+from support.commands import COMMAND
+from support.tiny_models import graph
 
 pytestmark = pytest.mark.real
 
@@ -47,7 +47,7 @@ def measured(folder):
     )
 
 
-def test_killed_at_any_moment_the_same_command_finishes(models, tmp_path):
+def test_killed_at_any_moment_the_same_command_finishes(logged, models, tmp_path):
     def words(name):
         places = (
             f"output_dir={name}",
@@ -72,14 +72,14 @@ def test_killed_at_any_moment_the_same_command_finishes(models, tmp_path):
         assert workers_in(tmp_path) == []
 
 
-def test_eight_sweeps_meet_a_new_store_and_a_new_cache(models, tmp_path):
+def test_eight_sweeps_meet_a_new_store_and_a_new_cache(logged, models, tmp_path):
     words = command(models, "cache_dir=cache", "input_shape=1x32", "quantization=none")
     crowd = [subprocess.Popen(words, cwd=tmp_path) for _ in range(8)]
     assert [process.wait() for process in crowd] == [0] * 8
     assert len(logged(f"sqlite:///{tmp_path}/mlflow.db", "infersweep")) == 16
 
 
-def test_a_sigterm_while_logging_leaves_no_run_running(models, tmp_path, cache_dir):
+def test_a_sigterm_while_logging_leaves_no_run_running(logged, models, tmp_path, cache_dir):
     shapes = "input_shape=" + ",".join(f"{n}x32" for n in range(1, 9))
     words = command(models, f"cache_dir={cache_dir}", shapes, f"model.name={'m' * 10_000}")
     with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -94,7 +94,7 @@ def test_a_sigterm_while_logging_leaves_no_run_running(models, tmp_path, cache_d
 
 
 @pytest.mark.slow
-def test_a_locked_store_loses_nothing(models, tmp_path, cache_dir):
+def test_a_locked_store_loses_nothing(logged, models, tmp_path, cache_dir):
     words = command(models, f"cache_dir={cache_dir}")
     subprocess.run(words, cwd=tmp_path, check=True)
     with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as holder:

@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 pytestmark = pytest.mark.real
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 EXAMPLE = CHECKOUT / "examples/infersweep-opencv"
 
 

@@ -1,21 +1,15 @@
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infersweep.compose.manifests import choices, compose
+from infersweep.compose.manifests import choices
 from infersweep.errors import InputError
 from infersweep.manifest import parse_shapes
 from infersweep.plan.expansion import plan
 from infersweep.serving.tensors import format_shapes
 
 
-def manifests(*overrides):
-    return compose(overrides, Path("/out"))
-
-
-def test_commas_sweep_every_combination():
+def test_commas_sweep_every_combination(manifests):
     swept = manifests("model=resnet50", "backend=pytorch,tvm", "optimization=none,O2")
     assert [(m.backend.name, m.optimization) for m in swept] == [
         ("pytorch", "none"),
@@ -26,15 +20,15 @@ def test_commas_sweep_every_combination():
 
 
 @pytest.mark.parametrize("name", sorted({*choices("experiment")} - {"optuna"}))
-def test_every_shipped_experiment_composes(name):
+def test_every_shipped_experiment_composes(manifests, name):
     assert {m.mlflow.experiment for m in manifests(f"experiment={name}")} == {name}
 
 
-def test_an_override_replaces_an_experiments_axis():
+def test_an_override_replaces_an_experiments_axis(manifests):
     assert {m.backend.name for m in manifests("experiment=demo", "backend=tvm")} == {"tvm"}
 
 
-def test_a_users_manifest_may_name_groups_and_sweep(tmp_path):
+def test_a_users_manifest_may_name_groups_and_sweep(manifests, tmp_path):
     path = tmp_path / "my sweep.yml"
     text = "model: resnet50\nbackend: tvm\nhydra:\n  sweeper:\n    params:\n      timeout: 5,6\n"
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -45,7 +39,7 @@ def test_a_users_manifest_may_name_groups_and_sweep(tmp_path):
     ]
 
 
-def test_the_command_line_beats_a_files_mappings(tmp_path):
+def test_the_command_line_beats_a_files_mappings(manifests, tmp_path):
     text = "model: {source: x, name: mine}\nbackend: {name: tvm}\n"
     text += "quantization: {name: avx2, fused: true}"
     (path := tmp_path / "m.yaml").write_text(text)
@@ -58,7 +52,7 @@ def test_the_command_line_beats_a_files_mappings(tmp_path):
     assert (other.quantization.name, other.quantization.fused) == ("arm64", True)
 
 
-def test_a_label_that_yaml_reads_as_a_boolean_stays_a_label(tmp_path):
+def test_a_label_that_yaml_reads_as_a_boolean_stays_a_label(manifests, tmp_path):
     (tmp_path / "m.yaml").write_text("dataset:\n  labels: {TRUE: 1, FALSE: 0}")
     assert manifests(f"experiment={tmp_path}/m.yaml")[0].dataset.labels == {
         "True": "1",
@@ -66,11 +60,11 @@ def test_a_label_that_yaml_reads_as_a_boolean_stays_a_label(tmp_path):
     }
 
 
-def test_a_presets_name_does_not_stick_to_another_source():
+def test_a_presets_name_does_not_stick_to_another_source(manifests):
     assert {m.model.name for m in manifests("experiment=resnet50", "model.source=mine")} == {None}
 
 
-def test_a_misspelt_key_in_a_users_manifest_is_refused(tmp_path):
+def test_a_misspelt_key_in_a_users_manifest_is_refused(manifests, tmp_path):
     (tmp_path / "m.yaml").write_text("goal:\n  min_retension: 0.9\n")
     with pytest.raises(InputError, match=r"Did you mean goal\.min_retention"):
         manifests(f"experiment={tmp_path}/m.yaml")
@@ -100,22 +94,22 @@ def test_a_misspelt_key_in_a_users_manifest_is_refused(tmp_path):
         ("model.image.maen=1", "Did you mean model.image.mean"),
     ],
 )
-def test_a_wrong_key_or_value_is_named(override, message):
+def test_a_wrong_key_or_value_is_named(manifests, override, message):
     with pytest.raises(InputError, match=message):
         manifests(override)
 
 
-def test_a_path_needs_no_quotes():
+def test_a_path_needs_no_quotes(manifests):
     assert manifests("model.source=模型 (v2)")[0].model.source == "模型 (v2)"
 
 
-def test_a_saved_manifest_holds_no_password():
+def test_a_saved_manifest_holds_no_password(manifests):
     (manifest,) = manifests("mlflow.tracking_uri='postgresql://me:s3cret@db/runs?password=s3cret'")
     assert "s3cret" in manifest.mlflow.tracking_uri
     assert manifest.model_dump()["mlflow"]["tracking_uri"] == "postgresql://db/runs"
 
 
-def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models):
+def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(manifests, models):
     jobs = plan(
         manifests(
             f"model.source={models}/classifier",
@@ -156,7 +150,7 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(models
         ([], "Name a model"),
     ],
 )
-def test_planning_refuses_what_cannot_work(models, overrides, message):
+def test_planning_refuses_what_cannot_work(manifests, models, overrides, message):
     with pytest.raises(InputError, match=message):
         plan(manifests(*(override.format(models) for override in overrides)))
 
@@ -172,7 +166,7 @@ def test_planning_refuses_what_cannot_work(models, overrides, message):
         ("resnet", ["dynamic_dims=[[16,24]]"], ["1x3x16x24"]),
     ],
 )
-def test_each_gear_is_a_job_beside_its_own_baseline(models, model, overrides, shapes):
+def test_each_gear_is_a_job_beside_its_own_baseline(manifests, models, model, overrides, shapes):
     jobs = plan(manifests(f"model.source={models}/{model}", "backend=tvm", *overrides))
     assert [job.cohort.input_shape for job in jobs] == [s for s in shapes for _ in range(2)]
     assert [len(job.request.gears) for job in jobs] == [1, len(shapes)] * len(shapes)

@@ -10,7 +10,7 @@ from infersweep.compose.manifests import compose
 from infersweep.errors import UnsupportedError
 from infersweep.manifest import PLACES
 from infersweep.plan.expansion import plan
-from tiny_models import graph
+from support.tiny_models import graph
 
 BATCHES = "[ascend_context]\ninput_shape=data:[-1,3,8,8]\ndynamic_dims=[1],[2],[3]\n"
 

@@ -10,7 +10,7 @@ import pytest
 
 import infersweep
 from infersweep import shipping
-from tiny_models import graph
+from support.tiny_models import graph
 
 pytestmark = pytest.mark.real
 ON_IT = "backend=mindspore_lite"

@@ -17,7 +17,7 @@ from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import calibrate
 from infersweep_onnxruntime.fp16 import to_fp16
 from infersweep_onnxruntime.recipes import quantizer_settings
-from tiny_models import graph
+from support.tiny_models import graph
 
 RANDOM = np.random.default_rng(0)
 

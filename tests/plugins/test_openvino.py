@@ -11,8 +11,8 @@ from infersweep.errors import UnsupportedError
 from infersweep.serving.tensors import RefusedError
 from infersweep_openvino.build import convert, specialise
 from infersweep_openvino.session import OpenVinoSession
-from test_tvm_operators import INDEXED, indexing, refuses_only_bad_indices
-from tiny_models import graph
+from support.graphs import INDEXED, indexing, refuses_only_bad_indices
+from support.tiny_models import graph
 
 CONSTANTS = {"huge": [2**40], "end": [2**63 - 1], "start": [1], "precise": np.float64([0.1])}
 

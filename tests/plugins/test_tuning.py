@@ -21,7 +21,7 @@ from infersweep.manifest import Tuning
 from infersweep_tvm.kernels.base import grid
 from infersweep_tvm.tuning.records import Machine, Trial, read_trials, write_trials
 from infersweep_tvm.tuning.search import Search, Space
-from tiny_models import graph
+from support.tiny_models import graph
 
 HERE = Machine(cpu="test", mcpu=None, threads=2)
 
@@ -162,10 +162,11 @@ def test_a_bad_candidate_costs_one_trial(tmp_path, fault, message):
 
 
 def measure_with_a_fault(folder, fault):
+    from test_tvm_kernels import declare, lowered, model_of
+
     from infersweep_tvm.kernels.product import Product
     from infersweep_tvm.target import llvm_target, processor_of
     from infersweep_tvm.tuning.bench import KernelTimer
-    from test_tvm_kernels import declare, lowered, model_of
 
     model = model_of(declare(x=(8, 16)), "y = MatMul(x, w)", w=(16, 32))
     (launch,) = lowered(model, Path(folder)).launches

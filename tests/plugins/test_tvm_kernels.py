@@ -5,7 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 from hypothesis import assume, given, settings
@@ -14,35 +13,16 @@ from hypothesis import strategies as st
 from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs
 from infersweep.serving.tensors import RefusedError
-from infersweep_onnx.rewrites import make_static
 from infersweep_tvm.codegen.assembly import assemble, compile_module
-from infersweep_tvm.frontend.graph import read_graph
-from infersweep_tvm.lowering.lower import lower
 from infersweep_tvm.session import TvmSession
 from infersweep_tvm.target import Processor, llvm_target, processor_of
-from tiny_models import graph
+from support.compiled import lowered
+from support.graphs import declare, model_of
 
 AVX2, AVX512 = Processor(8, 16, threads=2), Processor(16, 32, threads=3)
 PROCESSORS = pytest.mark.parametrize("processor", [AVX2, AVX512], ids=["avx2", "avx512"])
 SEEDS = st.integers(0, 999)
 FEW = settings(max_examples=12)
-
-
-def declare(**shapes):
-    return ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
-
-
-def model_of(inputs, *lines, outputs="y", opset=18, **weights):
-    results = ", ".join(f"float[] {name}" for name in outputs.split())
-    return graph(f"({inputs}) => ({results}) {{ {chr(10).join(lines)} }}", opset, **weights)
-
-
-def lowered(model, folder):
-    (folder / "static").mkdir()
-    onnx.save(model, folder / "model.onnx")
-    shapes = {name: spec.dims for name, spec in graph_inputs(model.graph).items()}
-    make_static(folder / "static", model=folder, shapes=shapes)
-    return lower(read_graph(folder / "static/model.onnx"))
 
 
 def check(model, processor=AVX2, seed=0, wanted=lambda schedule: True, scale=1):

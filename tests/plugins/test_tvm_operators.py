@@ -1,31 +1,16 @@
 """TVM at the edges of its operators: last bits, extreme values, bad indices, and what it lacks."""
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
-from infersweep.base.hardware import this_cpu
 from infersweep.errors import UnsupportedError
-from infersweep.serving.tensors import RefusedError
-from infersweep_onnx.rewrites import make_static
-from infersweep_tvm.build import compile_model
 from infersweep_tvm.library import relax
-from infersweep_tvm.session import TvmSession
-from infersweep_tvm.tuning.records import Machine
-from test_tvm_kernels import lowered, model_of
-from tiny_models import graph
+from support.compiled import built, lowered
+from support.graphs import INDEXED, indexing, model_of, refuses_only_bad_indices
+from support.tiny_models import graph
 
 NAN, INF = np.nan, np.inf
-
-
-def built(model, folder, feed, threads=1):
-    (folder / "static").mkdir(parents=True)
-    onnx.save(model, folder / "model.onnx")
-    make_static(folder / "static", model=folder, shapes={n: a.shape for n, a in feed.items()})
-    machine = Machine(cpu="any", mcpu=None, threads=threads)
-    compile_model(folder, machine=machine, cpu=this_cpu(), gear0=folder / "static")
-    return TvmSession(folder, threads)
 
 
 def agrees(model, folder, rtol=0, atol=0, **feed):
@@ -158,29 +143,6 @@ def test_a_failure_in_a_later_pass_names_the_operator_too(tmp_path, monkeypatch,
     with pytest.raises(UnsupportedError, match="cannot compile its Sin"):
         built(model, tmp_path, {"x": np.ones(4)})
     assert "Traceback" in capsys.readouterr().err
-
-
-INDEXED = {
-    "Gather": "y = Gather(table, i)",
-    "GatherElements": "y = GatherElements(narrow, i)",
-    "GatherND": "y = GatherND(table, i)",
-    "ScatterElements": "f = Cast<to=1>(x) y = ScatterElements(table, i, f)",
-    "ScatterND": "y = ScatterND(table, i, one)",
-}
-
-
-def indexing(lines):
-    weights = {"table": (5, 5), "narrow": (5, 2), "one": (1,), "k": np.int64(2)}
-    return model_of("int64[1, 2] x", "i = Add(x, k)", lines, **weights)
-
-
-def refuses_only_bad_indices(session, model):
-    reference = onnxruntime.InferenceSession(model.SerializeToString())
-    for bad in (3, -8, 2**30):
-        with pytest.raises(RefusedError, match="index outside its table"):
-            session.run({"x": np.array([[0, bad]])})
-        feed = {"x": np.array([[2, -7]])}
-        np.testing.assert_array_equal([*session.run(feed).values()], reference.run(None, feed))
 
 
 @pytest.mark.parametrize("operator", INDEXED)

@@ -14,8 +14,8 @@ import pytest
 from infersweep.workers.isolation import isolated
 from infersweep_tvm.library import tvm
 from infersweep_tvm.session import LIBRARY, TvmSession
-from test_tvm_kernels import model_of
-from test_tvm_operators import built
+from support.compiled import built
+from support.graphs import model_of
 
 FEED = {"x": np.full((256, 256), -2, np.float32)}
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infersweep_onnx.unread import drop_unread_work
-from tiny_models import graph
+from support.tiny_models import graph
 
 BLOCK = """
     q = MatMul(x, w)  qh = Reshape(q, heads)  qt = Transpose<perm=[0, 2, 1, 3]>(qh)

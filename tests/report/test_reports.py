@@ -9,21 +9,10 @@ import pytest
 
 from infersweep.cli import main
 from infersweep.report.joining import join
-from infersweep.results.records import claimed, write_result
-from test_judge import COHORT, result
+from support.results import COHORT, result
 
 
-def saved(folder, *results):
-    with claimed(folder, {one.job: one.job for one in results}):
-        for one in results:
-            (folder / one.job / "benchmark").mkdir(parents=True)
-            write_result(folder / one.job, one)
-            samples = {"rounds_s": [[ms / 1e3] for ms in one.round_medians_ms]}
-            (folder / one.job / "benchmark/samples.json").write_text(json.dumps(samples))
-    return str(folder)
-
-
-def test_report_joins_one_machines_sweeps_and_keeps_others_apart(tmp_path):
+def test_report_joins_one_machines_sweeps_and_keeps_others_apart(saved, tmp_path):
     other = {"cohort": COHORT.replace(cpu="other")}
     saved(tmp_path / "a", result("base", 10), result("x", 5))
     saved(tmp_path / "b", result("base", 10), result("y", 4))
@@ -49,7 +38,7 @@ def test_report_joins_one_machines_sweeps_and_keeps_others_apart(tmp_path):
         (result("y", 5), 0, "not in the new sweep"),
     ],
 )
-def test_compare(tmp_path, capsys, new, status, verdict):
+def test_compare(saved, tmp_path, capsys, new, status, verdict):
     old = saved(tmp_path / "old", result("base", 10), result("x", 5))
     assert main(["compare", old, saved(tmp_path / "new", result("base", 10), new)]) == status
     assert verdict in capsys.readouterr().out.splitlines()[3]
@@ -59,7 +48,9 @@ def test_compare(tmp_path, capsys, new, status, verdict):
     ("base", "x", "handover", "status"),
     [(1.15, 1.15, 4, 0), (2, 2, 4, 1), (1.9, 1.9, 12, 0), (1.9, 3.8, 12, 1), (0.5, 1, 1.3, 1)],
 )
-def test_compare_allows_for_the_drift_that_unchanged_jobs_show(tmp_path, base, x, handover, status):
+def test_compare_allows_for_the_drift_that_unchanged_jobs_show(
+    saved, tmp_path, base, x, handover, status
+):
     old = saved(
         tmp_path / "old", *(result(job, 5, round_handovers_us=[4] * 3) for job in ("base", "x"))
     )
@@ -70,7 +61,7 @@ def test_compare_allows_for_the_drift_that_unchanged_jobs_show(tmp_path, base, x
     assert main(["compare", old, saved(tmp_path / "new", *new)]) == status
 
 
-def test_compare_goes_by_the_rounds_whose_cores_lay_alike(tmp_path):
+def test_compare_goes_by_the_rounds_whose_cores_lay_alike(saved, tmp_path):
     old = saved(tmp_path / "old", result("base", 5, round_handovers_us=[4] * 3))
     for ms, status in [(5, 0), (6, 1)]:
         rounds = {"round_medians_ms": (ms, ms, 9, 9, 9), "round_handovers_us": (4, 4, 12, 12, 12)}
@@ -78,7 +69,7 @@ def test_compare_goes_by_the_rounds_whose_cores_lay_alike(tmp_path):
         assert main(["compare", old, new]) == status
 
 
-def test_on_another_cpu_compare_goes_by_the_speedup(tmp_path):
+def test_on_another_cpu_compare_goes_by_the_speedup(saved, tmp_path):
     old = saved(tmp_path / "old", result("base", 10), result("x", 5))
     other = {"cohort": COHORT.replace(cpu="other")}
     for speedup, status in [(2, 0), (1.6, 1)]:
@@ -106,7 +97,7 @@ def browser():
 
 @pytest.mark.real
 @pytest.mark.parametrize(("jobs", "width"), [(3, 1280), (3, 390), (200, 1280), (200, 390)])
-def test_the_page_works_offline_and_keeps_text_as_text(browser, tmp_path, jobs, width):
+def test_the_page_works_offline_and_keeps_text_as_text(saved, browser, tmp_path, jobs, width):
     hostile, random = "<script>alert(1)</script><a href='x'>", np.random.default_rng(0)
     cohort = {"cohort": COHORT.replace(model=hostile)}
     results = [result("base", 10, metrics={"retention_high": 1}, **cohort)]

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import infersweep as api
-from test_command import COMMAND, infersweep, logged
+from support.commands import COMMAND
 
 pytestmark = pytest.mark.real
 
@@ -89,7 +89,7 @@ def arguments(server, models, cache_dir, request):
     ]
 
 
-def assert_logged_once(server, experiment, folders):
+def assert_logged_once(logged, server, experiment, folders):
     client, runs = mlflow.MlflowClient(server.uri), logged(server.uri, experiment)
     parents = {run.data.tags["output_dir"]: run for run in runs[: len(folders)]}
     assert {run.info.status for run in runs} == {"FINISHED"}
@@ -107,15 +107,17 @@ def assert_logged_once(server, experiment, folders):
     assert len(runs) == expected
 
 
-def test_four_sweeps_at_once_log_every_run_once(server, arguments, tmp_path, request):
+def test_four_sweeps_at_once_log_every_run_once(logged, server, arguments, tmp_path, request):
     folders = [tmp_path / str(number) for number in range(4)]
     commands = ([*COMMAND, *arguments, "optimization=O1,O2", f"output_dir={f}"] for f in folders)
     sweeps = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
     assert [sweep.wait() for sweep in sweeps] == [0] * 4
-    assert_logged_once(server, request.node.name, folders)
+    assert_logged_once(logged, server, request.node.name, folders)
 
 
-def test_a_server_that_stops_halfway_loses_nothing(server, arguments, tmp_path, request):
+def test_a_server_that_stops_halfway_loses_nothing(
+    command, logged, server, arguments, tmp_path, request
+):
     overrides = *arguments, f"dynamic_dims={list(range(1, 31))}", "output_dir=out"
     uploads = len(list(server.folder.rglob("result.json")))
     with subprocess.Popen([*COMMAND, *overrides], cwd=tmp_path, stderr=subprocess.PIPE) as sweep:
@@ -127,17 +129,17 @@ def test_a_server_that_stops_halfway_loses_nothing(server, arguments, tmp_path, 
     server.start()
     assert (sweep.returncode, "MLflow failed" in said) == (0, True)
     assert 3 <= len(logged(server.uri, request.node.name)) < 31
-    assert infersweep(tmp_path, *overrides).returncode == 0
+    assert command(tmp_path, *overrides).returncode == 0
     assert (tmp_path / "out/results.csv").read_bytes() == table
-    assert_logged_once(server, request.node.name, [tmp_path / "out"])
+    assert_logged_once(logged, server, request.node.name, [tmp_path / "out"])
 
 
-def test_the_winner_is_a_model_that_pyfunc_runs(server, arguments, models, tmp_path, request):
+def test_the_winner_is_a_model_that_pyfunc_runs(
+    command, logged, server, arguments, models, tmp_path, request
+):
     text = f"model.source={models}/classifier", "input_shape=1x16", "baseline=onnxruntime"
     for name, more in (("text", text), ("text", text), ("dense", ["baseline=tvm", "backend=tvm"])):
-        done = infersweep(
-            tmp_path, *arguments, *more, "mlflow.log_model=true", f"output_dir={name}"
-        )
+        done = command(tmp_path, *arguments, *more, "mlflow.log_model=true", f"output_dir={name}")
         assert (done.returncode, "MLflow failed" in done.stderr) == (0, False), done.stderr
         assert "MLflow model: models:/" in done.stdout
     runs = {run.info.run_name: run for run in logged(server.uri, request.node.name)}

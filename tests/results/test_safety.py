@@ -19,11 +19,9 @@ from infersweep.plan.expansion import plan
 from infersweep.report.comparison import compare
 from infersweep.report.finish import finish
 from infersweep.results.records import claimed
-from test_command import COMMAND
-from test_judge import COHORT, result
-from test_manifests import manifests
-from test_reports import saved
-from tiny_models import graph
+from support.commands import COMMAND
+from support.results import COHORT, result
+from support.tiny_models import graph
 
 
 @pytest.fixture
@@ -65,7 +63,7 @@ def test_a_changed_or_missing_artifact_is_never_shipped(sweep, dense, tmp_path):
     assert not (tmp_path / "x/notes.txt").exists()
 
 
-def test_a_jobs_identity_covers_the_code(dense, monkeypatch):
+def test_a_jobs_identity_covers_the_code(manifests, dense, monkeypatch):
     identities = {plan(manifests(*dense))[0].identity}
     for changed in ("infersweep", "infersweep_onnx", "infersweep_onnxruntime"):
 
@@ -77,14 +75,16 @@ def test_a_jobs_identity_covers_the_code(dense, monkeypatch):
     assert len(identities) == 4
 
 
-def test_a_model_that_is_saved_over_during_a_sweep_is_refused(namesakes):
+def test_a_model_that_is_saved_over_during_a_sweep_is_refused(manifests, namesakes):
     (job,) = plan(manifests(f"model.source={namesakes[0]}"))
     os.utime(shutil.copy(namesakes[1], namesakes[0]), (0, 0))
     with pytest.raises(InputError, match="changed during the sweep"):
         job.request.source.require_unchanged()
 
 
-def test_unlike_things_get_unlike_names_in_a_grid_and_in_a_search(namesakes, models, tmp_path):
+def test_unlike_things_get_unlike_names_in_a_grid_and_in_a_search(
+    manifests, namesakes, models, tmp_path
+):
     for folder in "ab":
         (tmp_path / folder / "dev.tsv").write_text(f"text\n{folder}")
     data = [f"{tmp_path}/{folder}/dev.tsv" for folder in "ab"]
@@ -129,13 +129,15 @@ def jobs_of(*models):
         ([("n", "A", 5), ("n", "B", 9)], [("n", "C", 5), ("n", "D", 9)], ["inconclusive"] * 2),
     ],
 )
-def test_compare_pairs_models_by_content_and_then_by_name(tmp_path, old, new, verdicts):
+def test_compare_pairs_models_by_content_and_then_by_name(saved, tmp_path, old, new, verdicts):
     sweeps = (Path(saved(tmp_path / n, *jobs_of(*own))) for n, own in (("a", old), ("b", new)))
     found = [change.verdict.partition(":")[0] for change in compare(*sweeps)]
     assert found[: len(verdicts)] == verdicts
 
 
-def test_compare_fails_a_job_that_now_misses_its_goal_and_refuses_a_bare_percentage(tmp_path):
+def test_compare_fails_a_job_that_now_misses_its_goal_and_refuses_a_bare_percentage(
+    saved, tmp_path
+):
     old = saved(tmp_path / "old", result("base", 10, meets_goal=True))
     new = saved(tmp_path / "new", result("base", 10, reason="Is 9 MB, over the goal of 8."))
     assert (main(["compare", old, old]), main(["compare", old, new])) == (0, 1)
@@ -194,12 +196,12 @@ def test_only_our_own_files_are_pruned_or_overwritten(sweep, dense, tmp_path):
         (["+hydra.job.env_set.OMP_NUM_THREADS=1"], "Set OMP_NUM_THREADS in the environment"),
     ],
 )
-def test_a_setting_of_hydras_is_honoured_or_refused(overrides, message):
+def test_a_setting_of_hydras_is_honoured_or_refused(manifests, overrides, message):
     with pytest.raises(InputError, match=message):
         manifests(*overrides)
 
 
-def test_a_missing_home_or_working_folder_is_named(dense, tmp_path, monkeypatch):
+def test_a_missing_home_or_working_folder_is_named(manifests, dense, tmp_path, monkeypatch):
     (tmp_path / "gone").mkdir()
     script = 'cd gone && rmdir ../gone && exec "$@"'
     command = ["sh", "-c", script, "sh", *COMMAND, *dense]

@@ -25,8 +25,6 @@ from infersweep.report.comparison import compare
 from infersweep.report.joining import join
 from infersweep.report.table import rows
 from infersweep_tvm.tuning.records import read_trials
-from test_command import infersweep as command
-from test_command import logged
 
 TEXTS = (
     *("model.source=text.onnx", "model.task=text-classification", "model.tokenizer=tokenizer"),
@@ -38,7 +36,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it was compi
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parent / "stored/format1.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[1] / "support/format1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
 
@@ -95,7 +93,7 @@ def test_a_compiled_model_runs_and_its_records_apply(sweep):
 
 
 @pytest.mark.real
-def test_the_store_keeps_its_runs_and_model_and_takes_more(tmp_path, cache_dir):
+def test_the_store_keeps_its_runs_and_model_and_takes_more(command, logged, tmp_path, cache_dir):
     with closing(sqlite3.connect("mlflow.db")) as database, database:  # as after any move
         for table in ("experiments", "logged_models"):
             moved = "artifact_location = replace(artifact_location, '/srv/stored', ?)"

@@ -17,7 +17,7 @@ from infersweep.report.finish import finish
 from infersweep.results.records import read_result, write_result
 from infersweep.run.cluster.baselines import collect_baseline
 from infersweep.run.cluster.node import run_on_node
-from test_command import COMMAND, infersweep, logged
+from support.commands import COMMAND
 
 SAME = ["job", "input_shape", "threads", "cpu", "status", "accuracy", "retention", "meets_goal"]
 
@@ -32,13 +32,15 @@ def through(launcher, folder, *commands):
     if launcher != "ray":
         return [subprocess.run(command, cwd=folder).returncode for command in commands]
     alone = ["unshare", "--net", "--map-root-user", sys.executable]
-    script = Path(__file__).with_name("ray_cluster.py")
+    script = Path(__file__).parents[1] / "support/ray_cluster.py"
     return json.loads(subprocess.check_output([*alone, script, json.dumps(commands)], cwd=folder))
 
 
 @pytest.mark.real
 @pytest.mark.parametrize("launcher", ["ray", "submitit_local"])
-def test_twelve_jobs_give_the_default_launchers_rows(launcher, tmp_path, models, common, sweep):
+def test_twelve_jobs_give_the_default_launchers_rows(
+    logged, launcher, tmp_path, models, common, sweep
+):
     (tmp_path / "dev.tsv").write_text("text\tlabel\ngood film\t1\nvery bad plot\t0\nnot dull\t1\n")
     overrides = (
         *(f"model.source={models}/classifier", f"dataset.path={tmp_path}/dev.tsv"),
@@ -62,7 +64,7 @@ def test_twelve_jobs_give_the_default_launchers_rows(launcher, tmp_path, models,
 
 @pytest.mark.real
 @pytest.mark.parametrize("launcher", ["ray", "submitit_local"])
-def test_a_dead_worker_is_a_failed_row_until_a_rerun(launcher, tmp_path, models, common):
+def test_a_dead_worker_is_a_failed_row_until_a_rerun(logged, launcher, tmp_path, models, common):
     command = [
         *(*COMMAND, *common, f"model.source={models}/dense.onnx", "input_shape=1x32"),
         *("backend=faulty", "backend.fault=node,none,slow", f"cache_dir={tmp_path}/cache"),
@@ -79,9 +81,9 @@ def test_a_dead_worker_is_a_failed_row_until_a_rerun(launcher, tmp_path, models,
     assert [run.info.status for run in runs] == ["FINISHED"] * 5
 
 
-def test_a_launcher_gets_no_secret_and_a_nodes_refusal_is_a_row(tmp_path, models, common):
+def test_a_launcher_gets_no_secret_and_a_nodes_refusal_is_a_row(command, tmp_path, models, common):
     (tmp_path / "own.yaml").write_text("mlflow: {tracking_uri: 'sqlite:///m.db?timeout=5#s3cret'}")
-    done = infersweep(
+    done = command(
         tmp_path,
         *(*common, "experiment=own.yaml", f"model.source={models}/dense.onnx", "input_shape=1x32"),
         *("hydra/launcher=submitit_local", "measure.threads=1,4096", "output_dir=o ut"),

@@ -12,7 +12,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from tiny_models import WORDS, graph
+from support.tiny_models import WORDS, graph
 
 pytestmark = pytest.mark.real
 TOKENS = "int64[N, L] input_ids, int64[N, L] attention_mask"

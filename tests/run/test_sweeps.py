@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,21 +10,10 @@ import pytest
 from PIL import Image
 
 from infersweep.errors import InputError
-from tiny_models import WORDS, graph
+from support.tasks import sentences
+from support.tiny_models import graph
 
 BACKENDS = ("pytorch", "onnxruntime", "tvm", "openvino")
-
-
-def sentences(count, longest=20):
-    chance = random.Random(0)
-    return [
-        " ".join(chance.choices(WORDS.split(), k=chance.randint(1, longest))) for _ in range(count)
-    ]
-
-
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().split()[2] != "Z"
 
 
 def assert_all_backends_agree(results, metrics):
@@ -156,7 +144,7 @@ def test_a_graph_with_nothing_to_quantize_is_not_called_int8(sweep, tmp_path):
     assert results["onnxruntime-dynamic_int8"].status == "unsupported"
 
 
-def test_each_fault_costs_one_row(sweep, models, tmp_path):
+def test_each_fault_costs_one_row(is_running, sweep, models, tmp_path):
     results = sweep(
         f"model.source={models}/dense.onnx",
         "input_shape=1x32",

@@ -15,8 +15,8 @@ from infersweep.serving.tensors import RefusedError
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.outliers import tame_outliers
 from infersweep_onnxruntime.session import OnnxRuntimeSession
-from test_sweeps import sentences
-from tiny_models import graph
+from support.tasks import sentences
+from support.tiny_models import graph
 
 CONVOLUTIONS = """(float[N, 3, H, W] x) => (float[N, 64] y) {
     a = Conv<pads=[1, 1, 1, 1]>(x, w0) \n b = Relu(a) \n c = Conv(b, w1) \n d = Relu(c)

@@ -18,8 +18,7 @@ from infersweep.results.verdict import succeeded
 from infersweep.serving.tensors import RefusedError
 from infersweep.tasks.comparator import losses
 from infersweep_onnxruntime.sensitivity import rank_layers
-from test_manifests import manifests
-from tiny_models import graph
+from support.tiny_models import graph
 
 TOKENS = "int64[N, L] input_ids, int64[N, L] attention_mask"
 
@@ -35,7 +34,9 @@ def saved(tmp_path):
     return save
 
 
-def test_made_up_values_that_decide_the_work_are_not_recommended_on(sweep, saved, tmp_path):
+def test_made_up_values_that_decide_the_work_are_not_recommended_on(
+    manifests, sweep, saved, tmp_path
+):
     text = """(float[1, T, 8] steps, int64[1] count) => (float[1, K, 8] y) {
         real = Slice(steps, zero, count, one) y = MatMul(real, w) }"""
     source = saved(text, zero=[0], one=[1], w=(8, 8))
@@ -125,7 +126,7 @@ def test_a_dynamic_artifact_serves_and_is_checked_at_the_models_length(sweep, mo
         predict(tmp_path / "weights.npz")
 
 
-def test_the_reference_is_plain_and_keys_cover_the_task(sweep, models, tmp_path):
+def test_the_reference_is_plain_and_keys_cover_the_task(manifests, sweep, models, tmp_path):
     for folder, seed in (("scored", 0), ("held_out", 1)):
         np.savez(tmp_path / folder, x=np.random.default_rng(seed).standard_normal((8, 32)))
     data = f"dataset.path={tmp_path}/scored.npz", f"calibration.path={tmp_path}/held_out.npz"

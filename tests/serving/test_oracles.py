@@ -11,17 +11,16 @@ import onnxruntime
 import pytest
 
 import infersweep
-import oracles
-from oracles import LONG, PAIRS, QUESTIONS, TEXTS, TOKENIZERS
-from test_data import load_task
-from test_pipelines import Recorder, pipeline_of
+from support import oracles
+from support.oracles import LONG, PAIRS, QUESTIONS, TEXTS, TOKENIZERS
+from support.tasks import Recorder, load_task, pipeline_of
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:The text was cut")]
 each_tokenizer = pytest.mark.parametrize("kind", TOKENIZERS)
 
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+def owners(tmp_path_factory):
     folder = tmp_path_factory.mktemp("oracles")
     subprocess.run([sys.executable, oracles.__file__, folder], check=True)
     return folder
@@ -45,16 +44,16 @@ def answers(folder, examples):
 
 
 @each_tokenizer
-def test_entities(saved, kind):
-    folder = saved / f"{kind}-tagger"
+def test_entities(owners, kind):
+    folder = owners / f"{kind}-tagger"
     for ours, theirs in zip(answers(folder, TEXTS), expected(folder), strict=True):
         assert [[e["entity"], e["start"], e["end"]] for e in ours] == [e[:3] for e in theirs]
         assert [e["score"] for e in ours] == pytest.approx([e[3] for e in theirs], abs=1e-4)
 
 
 @each_tokenizer
-def test_answers(saved, kind):
-    folder = saved / f"{kind}-answerer"
+def test_answers(owners, kind):
+    folder = owners / f"{kind}-answerer"
     examples = [(*pair, abstains) for abstains in (False, True) for pair in QUESTIONS]
     theirs = [one | {"score": pytest.approx(one["score"], rel=1e-3)} for one in expected(folder)]
     for (_, context, _), ours, own in zip(examples, answers(folder, examples), theirs, strict=True):
@@ -64,31 +63,31 @@ def test_answers(saved, kind):
 
 @each_tokenizer
 @pytest.mark.parametrize("name", ["embedder", "old-embedder"])
-def test_embeddings(saved, kind, name):
-    ours = answers(folder := saved / f"{kind}-{name}", [(text,) for text in [*TEXTS, LONG]])
+def test_embeddings(owners, kind, name):
+    ours = answers(folder := owners / f"{kind}-{name}", [(text,) for text in [*TEXTS, LONG]])
     np.testing.assert_allclose([one["embedding"] for one in ours], expected(folder), atol=1e-5)
 
 
 @each_tokenizer
-def test_reranker_scores(saved, kind):
-    ours = answers(folder := saved / f"{kind}-ranker", PAIRS)
+def test_reranker_scores(owners, kind):
+    ours = answers(folder := owners / f"{kind}-ranker", PAIRS)
     np.testing.assert_allclose([one[0]["score"] for one in ours], expected(folder), atol=1e-4)
 
 
-def test_published_models_answer_so_once_they_are_shipped(saved, sweep, tmp_path):
+def test_published_models_answer_so_once_they_are_shipped(owners, sweep, tmp_path):
     sweep("model=minilm", folder="minilm")
     embed = infersweep.load(tmp_path / "minilm/onnxruntime")
     ours = [embed(text)["embedding"] for text in [*TEXTS, LONG]]
-    np.testing.assert_allclose(ours, expected(saved / "minilm"), atol=1e-5)
+    np.testing.assert_allclose(ours, expected(owners / "minilm"), atol=1e-5)
     sweep("model.source=cross-encoder/ms-marco-MiniLM-L6-v2", folder="reranker")
     rank = infersweep.load(tmp_path / "reranker/onnxruntime")
     ours = [rank(*pair)[0]["score"] for pair in PAIRS]
-    np.testing.assert_allclose(ours, expected(saved / "reranker"), atol=1e-3)
+    np.testing.assert_allclose(ours, expected(owners / "reranker"), atol=1e-3)
 
 
 @each_tokenizer
-def test_texts_are_cut_as_the_tokenizer_cuts_them(saved, kind):
-    pipeline = pipeline_of(load_task(saved / f"{kind}-embedder"), (1, 512))
+def test_texts_are_cut_as_the_tokenizer_cuts_them(owners, kind):
+    pipeline = pipeline_of(load_task(owners / f"{kind}-embedder"), (1, 512))
     cases = [*PAIRS, (LONG, LONG), (LONG + " More.", LONG), (LONG,), ("", "one"), ("",)]
     for limit, texts in product([16, 17, 512], cases):
         pipeline.limit = limit
@@ -109,6 +108,6 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
 """
 
 
-def test_a_pair_of_the_longest_texts_fits_in_2_gb(saved):
-    command = [sys.executable, "-c", LONGEST_PAIR, saved / "bpe", "A road, 400km. "]
+def test_a_pair_of_the_longest_texts_fits_in_2_gb(owners):
+    command = [sys.executable, "-c", LONGEST_PAIR, owners / "bpe", "A road, 400km. "]
     assert float(subprocess.check_output(command, cwd=Path(__file__).parent)) < 2

@@ -1,7 +1,6 @@
 """From examples to predictions and grades, around sessions that record what they are fed."""
 
 import json
-import pkgutil
 import shutil
 from importlib.util import find_spec
 
@@ -15,29 +14,12 @@ from scipy.stats import spearmanr
 
 from infersweep.errors import InputError
 from infersweep.manifest import ImageSettings
-from infersweep.serving.host import hiding, meets
+from infersweep.serving.host import meets
 from infersweep.serving.pipeline import Prediction
 from infersweep.serving.spans import spans
-from infersweep.serving.tensors import RefusedError, TensorSpec
-from test_data import load_task, read
-from tiny_models import WORDS, graph
-
-
-class Recorder:
-    def __init__(self, respond, names=("input_ids", "attention_mask", "token_type_ids")):
-        self.inputs = dict.fromkeys(names, TensorSpec("float32"))
-        self.respond, self.calls = respond, []
-
-    def run(self, inputs):
-        self.calls.append(inputs)
-        return self.respond(inputs)
-
-
-def pipeline_of(task, shape, gears=()):
-    with hiding("torch"):
-        pkgutil.resolve_name(task.pipeline_import.module)
-    shapes, *fixed = (dict.fromkeys(task.inputs, one) for one in (shape, *gears))
-    return task.open(task.setup(shapes, fixed))
+from infersweep.serving.tensors import RefusedError
+from support.tasks import Recorder, load_task, pipeline_of, read
+from support.tiny_models import WORDS, graph
 
 
 def test_rows_go_to_the_smallest_gear_and_filler_is_never_scored(models):

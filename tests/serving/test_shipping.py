@@ -21,7 +21,7 @@ from infersweep.errors import InputError
 from infersweep.onnx_file import read_onnx
 from infersweep.plan.expansion import plan
 from infersweep.serving.tensors import RefusedError
-from tiny_models import graph
+from support.tiny_models import graph
 
 WITHOUT_INFERSWEEP = """
 import runpy, sys

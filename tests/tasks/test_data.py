@@ -18,19 +18,9 @@ from PIL import Image
 
 from infersweep.compose.manifests import compose
 from infersweep.errors import InputError
-from infersweep.manifest import Dataset, Model
-from infersweep.model.source import resolve_source
-from infersweep.tasks import task_for
+from infersweep.manifest import Dataset
 from infersweep.tasks.data.tables import selected
-
-
-def load_task(folder, **keys):
-    model = Model(source=str(folder), **keys)
-    return task_for(resolve_source(model), model)
-
-
-def read(folder, path, **keys):
-    return load_task(folder).read(Dataset(path=str(path), **keys))
+from support.tasks import load_task, read
 
 
 @pytest.mark.parametrize(
