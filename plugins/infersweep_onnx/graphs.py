@@ -2,7 +2,7 @@
 
 import onnx
 
-from infersweep.onnx_file.flow import all_nodes, subgraphs
+from infersweep.onnx_file import all_nodes, subgraphs
 
 
 def all_weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:

@@ -11,8 +11,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from infersweep.errors import UnsupportedError
-from infersweep.onnx_file import graph_inputs
-from infersweep.onnx_file.flow import subgraphs
+from infersweep.onnx_file import graph_inputs, subgraphs
 
 _MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),

@@ -8,7 +8,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 from infersweep.backend import Cpu
 from infersweep.backend.recipes import storage_only_note
 from infersweep.errors import UnsupportedError
-from infersweep.onnx_file.flow import all_nodes
+from infersweep.onnx_file import all_nodes
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import rewritten, save

@@ -14,7 +14,7 @@ from onnxruntime.quantization.calibrate import load_tensors_data
 from infersweep.backend.recipes import int8_facts
 from infersweep.cache import link_files
 from infersweep.errors import UnsupportedError, suggest
-from infersweep.onnx_file.flow import all_nodes, subgraphs
+from infersweep.onnx_file import all_nodes, subgraphs
 from infersweep.steps import Facts
 from infersweep_onnx import MODEL
 from infersweep_onnx.files import save

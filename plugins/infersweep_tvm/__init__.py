@@ -9,7 +9,8 @@ from infersweep.cache import search_folder
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
 from infersweep_onnx import static_model
-from infersweep_tvm.tuning.records import RECORDS, Machine, read_trials
+from infersweep_tvm.machine import Machine
+from infersweep_tvm.tuning.records import RECORDS, read_trials
 
 
 class TvmOptions(Options):

@@ -16,8 +16,8 @@ from infersweep_tvm.frontend.graph import graph_of, read_graph
 from infersweep_tvm.frontend.importer import failure_of
 from infersweep_tvm.lowering.lower import lower
 from infersweep_tvm.lowering.program import Program, content_key, tunable
+from infersweep_tvm.machine import Machine
 from infersweep_tvm.target import instruction_sets, processor_of, runnable_target
-from infersweep_tvm.tuning.records import Machine
 
 
 def compile_model(out: Path, *, machine: Machine, cpu: Cpu, **gears: Path) -> Facts:

@@ -19,7 +19,8 @@ from infersweep.base.hardware import this_cpu
 from infersweep.errors import InputError, JobError
 from infersweep.manifest import Tuning
 from infersweep_tvm.kernels.base import grid
-from infersweep_tvm.tuning.records import Machine, Trial, read_trials, write_trials
+from infersweep_tvm.machine import Machine
+from infersweep_tvm.tuning.records import Trial, read_trials, write_trials
 from infersweep_tvm.tuning.search import Search, Space
 from support.tiny_models import graph
 

@@ -8,8 +8,8 @@ from infersweep_onnx.rewrites import make_static
 from infersweep_tvm.build import compile_model
 from infersweep_tvm.frontend.graph import read_graph
 from infersweep_tvm.lowering.lower import lower
+from infersweep_tvm.machine import Machine
 from infersweep_tvm.session import TvmSession
-from infersweep_tvm.tuning.records import Machine
 
 
 def lowered(model, folder):

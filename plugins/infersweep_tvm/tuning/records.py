@@ -10,17 +10,9 @@ from pydantic import PositiveFloat, ValidationError
 from infersweep.base.files import write_whole
 from infersweep.errors import InputError
 from infersweep.manifest import Record
+from infersweep_tvm.machine import Machine
 
 RECORDS = "tuning.jsonl"
-
-
-class Machine(Record):
-    cpu: str
-    mcpu: str | None
-    threads: int
-
-    def __str__(self) -> str:
-        return f"{self.threads} threads of {self.cpu}" + (f" as {self.mcpu}" if self.mcpu else "")
 
 
 class Trial(Record):

@@ -18,13 +18,13 @@ from infersweep_tvm.build import read_programs
 from infersweep_tvm.codegen.assembly import assemble
 from infersweep_tvm.kernels.base import Schedule
 from infersweep_tvm.lowering.program import Launch, tunable
+from infersweep_tvm.machine import Machine
 from infersweep_tvm.session import WEIGHTS
 from infersweep_tvm.target import Processor, processor_of, runnable_target
 from infersweep_tvm.tuning.bench import KernelTimer
 from infersweep_tvm.tuning.confirm import FINALISTS, Referee
 from infersweep_tvm.tuning.records import (
     RECORDS,
-    Machine,
     Trial,
     append_trial,
     surviving_trials,
