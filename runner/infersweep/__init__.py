@@ -29,9 +29,7 @@ def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
     from infersweep.report.table import rows
 
     if isinstance(overrides, str):
-        raise InputError(
-            "Give a list of overrides, as in sweep(['model=resnet50', 'backend=tvm'])."
-        )
+        raise InputError("Give a list of overrides, as in sweep(['model=minilm', 'backend=tvm']).")
     outcome = run_sweep([word for word in overrides if word not in ("-m", "--multirun")])
     if outcome.interrupted:
         raise KeyboardInterrupt

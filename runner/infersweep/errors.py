@@ -12,7 +12,7 @@ class InfersweepError(Exception):
     """Its message names the cause and the fix, so it is shown without a traceback."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(_without_passwords(message))  # a slip can put an address anywhere
+        super().__init__(_without_passwords(message))  # a typo can put a URL in any message
 
 
 class InputError(InfersweepError):
@@ -51,7 +51,7 @@ def listing(items: Iterable[object], most: int = 20) -> str:
 
 
 def in_brief(error: object) -> str:
-    """On one line. Native libraries put their C++ signature first, and the cause last."""
+    """Shortens an error to one line. It keeps the end, where native libraries put the cause."""
     text = " ".join(str(error).split())
     return text if len(text) <= 500 else f"{text[:150]} ... {text[-350:]}"
 
@@ -62,6 +62,6 @@ def without_secrets(text: str) -> str:
 
 
 def _without_passwords(text: str) -> str:
-    """A path keeps only one of an address's slashes, and a comma may have cut its host off."""
+    """Also finds URLs that were mangled: Path drops a slash, and Hydra splits at a comma."""
     text = re.sub(r"(://|:/(?=[^\s/]*:))\S*@", r"\1", text)
     return re.sub(r"(://)[^\s/:\[]+:(?!\d+(?![^\s/'\",.?)]))[^\s/'\"]+", r"\1...", text)

@@ -38,7 +38,7 @@ Several = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
     Field(min_length=1),
 ]
-"""A list, or its only item."""
+"""A list. A single value may be written without brackets."""
 Names = Several[str]
 Label = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, bool) else x)]
 """YAML reads TRUE as a boolean."""
@@ -48,7 +48,7 @@ UNNAMED = ""
 OPEN = -1
 """In a shape, an axis whose size is not yet known. A gear may give it."""
 PLACES = {"output_dir", "cache_dir", "mlflow", "report"}
-"""Where things are kept and shown: one choice for a sweep, and no part of what a job is."""
+"""The keys that say where results go. A sweep has one value of each, and they change no job."""
 
 
 class Record(BaseModel):
@@ -102,7 +102,7 @@ class BackendChoice(Record):
     model_config = ConfigDict(extra="allow")
     name: str
     python: str | None = None
-    """Absolute. A virtual environment's is a link, which must not be followed."""
+    """An absolute path. Symbolic links are kept, since a virtual environment's Python is one."""
 
     @field_validator("python")
     @classmethod
@@ -117,7 +117,7 @@ class BackendChoice(Record):
         return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
     def options_as(self, kind: type[R]) -> R:
-        """Those that `kind` has, checked. The rest are other backends'."""
+        """Validates the options that `kind` declares. The rest belong to other backends."""
         own = {key: value for key, value in self.options.items() if key in kind.model_fields}
         return validate(kind, own, prefix="backend.")
 
@@ -242,7 +242,7 @@ class Manifest(Record):
     @model_validator(mode="before")
     @classmethod
     def _unsaid_precision(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """So that `model_fields_set` tells a backend whether its own file may choose."""
+        """Leaves a null precision unset, so that a backend's own config file may choose it."""
         return {key: value for key, value in values.items() if value or key != "precision"}
 
     @field_validator("cache_dir", mode="before")

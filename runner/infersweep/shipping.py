@@ -41,7 +41,7 @@ if __name__ == "__main__":
 
 
 def load(folder: Path, hide_torch: bool = False) -> Predictor:
-    """A job, a sweep's winner, or an export."""
+    """Opens a job, a sweep's winner, or an export."""
     is_export = (folder / DESCRIPTION).exists()
     job, result = (folder, read_result(folder)) if is_export else _usable_job(folder)
     if not result:
@@ -81,7 +81,7 @@ def export(folder: Path, destination: Path) -> Result:
 
 @contextmanager
 def _filling(destination: Path) -> Iterator[Path]:
-    """Gives a draft inside the folder, whose parent may be read-only. A failure leaves nothing."""
+    """Gives a draft folder, whose files move to `destination` on success and vanish otherwise."""
     is_new = not destination.exists()
     try:
         destination.mkdir(parents=True, exist_ok=True)

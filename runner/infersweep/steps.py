@@ -1,4 +1,4 @@
-"""A step makes an artifact: a folder of files, known by everything that went into it."""
+"""A step builds an artifact: a folder of files, cached under a hash of all its inputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +8,10 @@ from typing import Any, Concatenate, ParamSpec, Self, cast
 
 from infersweep.base.digests import digest, digest_package, library_version
 from infersweep.manifest import Record
-from infersweep.workers.pool import Import
+from infersweep.workers.pool import Call, Import
 
 P = ParamSpec("P")
+Curves = dict[str, list[tuple[int, float]]]
 
 
 def package_of(name: str) -> str:
@@ -19,22 +20,21 @@ def package_of(name: str) -> str:
 
 
 def install_advice(libraries: Sequence[str], extra: str | None) -> str:
-    return "Install it with: pip install " + (
-        f"'infersweep[{extra}]'" if extra else " ".join(libraries)
-    )
+    what = f"'infersweep[{extra}]'" if extra else " ".join(libraries)
+    return f"Install it with: pip install {what}"
 
 
 class Facts(Record):
     """What a step reports about its artifact. It ends up in the job's result."""
 
     metrics: dict[str, float] = {}
-    curves: dict[str, list[tuple[int, float]]] = {}
+    curves: Curves = {}
     notes: tuple[str, ...] = ()
     """Sentences for the closing summary."""
     risk: str = ""
     """The likely cause, should the variant lose accuracy."""
     cpu_needs: tuple[str, ...] = ()
-    """What its code or its accuracy needs of a CPU, as `serving.host.require_cpu` reads it."""
+    """The instruction sets that it needs to run correctly, as in `avx512_vnni or avx_vnni`."""
     chosen: dict[str, Any] = {}
     """The manifest keys that rebuild a search's winner without the search."""
     reports: tuple[str, ...] = ()
@@ -52,6 +52,9 @@ class Facts(Record):
         )
 
 
+StepFunction = Callable[Concatenate[Path, P], Facts]
+
+
 @dataclass(frozen=True)
 class Step:
     function: str
@@ -65,27 +68,23 @@ class Step:
     extra: str | None = None
     """The extra of infersweep that installs them."""
     code: tuple[str, ...] = ()
-    """What it calls outside its own package. Those packages' source is part of the key."""
+    """Other packages that its function calls. Their source code is part of the cache key."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """More arguments, which cannot change the artifact and so are no part of the key."""
     search: bool = False
     """A search times candidates: it has the machine alone, and no time limit."""
     alone: bool = False
-    """Nothing else of ours may run meanwhile."""
+    """Whether all other work of infersweep on this machine must wait for it."""
     measures: bool = False
-    """Its time or memory is a result."""
+    """Whether its time or memory is reported, so that it must run with the usual allocator."""
     imports: Sequence[Import] = ()
 
     @staticmethod
-    def of(
-        worker: str,
-        function: Callable[Concatenate[Path, P], Facts],
-        /,
-        *_: P.args,
-        **given: P.kwargs,
-    ) -> "Step":
-        """A step whose keyword arguments mypy checks, if the parent can import its function."""
-        return Step(f"{function.__module__}:{function.__name__}", given, worker, ("numpy",))
+    def of(worker: str, function: StepFunction[P], /, *given: P.args, **named: P.kwargs) -> "Step":
+        """Makes a step whose arguments mypy checks, for a function that the parent may import."""
+        call = Call.of(worker, function, Path(), *given, **named)
+        arguments = {name: value for name, value in call.arguments.items() if name != "out"}
+        return Step(call.function, arguments, worker, ("numpy",))
 
     @property
     def folder(self) -> Path:
@@ -115,7 +114,7 @@ class Artifact:
     seconds: float
     """What the step and those before it took when they ran, even if they were cached since."""
     hashes: Mapping[str, str]
-    """Of each file, by its path in the folder."""
+    """The SHA-256 of each file, by its path in the folder."""
 
     @property
     def size_bytes(self) -> int:

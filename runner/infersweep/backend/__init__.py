@@ -36,7 +36,7 @@ class Request:
     task: Task
     shapes: Shapes
     gears: tuple[Shapes, ...]
-    """All that the artifact must serve, the job's own shapes among them."""
+    """All the shapes that the artifact must serve. The job's own are among them."""
     calibration: Step | None
     """Makes a folder of .npz files, each with the inputs of one call."""
     cores: tuple[int, ...]
@@ -70,7 +70,7 @@ class OperatorTime(NamedTuple):
     name: str
     kind: str
     seconds: float
-    """In one call of the model."""
+    """Its time in one call of the model."""
 
 
 class Backend(ABC):
@@ -86,13 +86,13 @@ class Backend(ABC):
     libraries: ClassVar[tuple[str, ...]]
     """The distributions that it needs."""
     runtime: ClassVar[tuple[str, ...]] = ()
-    """Those that the session needs, if not all."""
+    """The libraries that the session needs, if they are not all of `libraries`."""
     extra: ClassVar[str | None] = None
     """The extra of infersweep that installs `libraries`."""
     environment: ClassVar[str | None] = None
     """If `libraries` cannot live beside ours: the name of the environment that has them."""
     supports: ClassVar[Mapping[str, Sequence[str]]] = {}
-    """The values that it honours of each setting in PLAIN, where those are not all."""
+    """For each setting in PLAIN, the values that it supports, if they differ from the default."""
     recipes: ClassVar[Sequence[Recipe]] = ()
     """The quantizations that it can build."""
     for_scope: ClassVar[Mapping[str, "Backend"]] = {}
@@ -108,11 +108,11 @@ class Backend(ABC):
         """The last step of the chain that builds the artifact. May raise UnsupportedError."""
 
     def complete(self, manifest: Manifest) -> Manifest:
-        """Adds what a file of its own says, before jobs are made. May raise InputError."""
+        """Fills in keys from its own config file, before jobs are made. May raise InputError."""
         return manifest
 
     def settings_files(self, request: Request) -> Mapping[str, str]:
-        """Texts for the job's convert/ folder, which gets them even if nothing can be built."""
+        """Config files to write to the job's convert/ folder, even if nothing can be built."""
         return {}
 
     def runtime_on(self, device: str) -> tuple[str, ...]:
@@ -171,7 +171,7 @@ def installed_backends() -> dict[str, Backend]:
         except Exception as error:  # one broken plugin must not stop the others
             package = point.dist.name if point.dist else point.module
             backends[point.name] = _Broken(
-                f"Its plugin cannot be imported ({error}). Mend it with: "
+                f"Its plugin cannot be imported ({error}). Reinstall it with: "
                 f"pip install --force-reinstall {package}"
             )
     return backends
@@ -207,9 +207,8 @@ def recipe_of(manifest: Manifest) -> Recipe:
 
 
 def is_lossy(manifest: Manifest) -> bool:
-    return (
-        recipe_of(manifest).lossy or manifest.precision != "fp32" or manifest.optimization == "O3"
-    )
+    is_approximate = manifest.precision != "fp32" or manifest.optimization == "O3"
+    return is_approximate or recipe_of(manifest).lossy
 
 
 class _Broken(Backend):

@@ -40,16 +40,13 @@ STANDARD = NONE, DYNAMIC_INT8, STATIC_INT8, AUTO
 
 
 def int8_facts(full_range: bool, saturates: bool) -> Facts:
-    """For an artifact with signed int8 weights, built on a CPU that `saturates` or not."""
+    """What to report of signed int8 weights. `saturates` says that this CPU has no VNNI."""
     risk = (
         "This CPU has no VNNI, so full-range int8 products saturate: use "
         "quantization=dynamic_int8, or quantization.reduce_range=true."
     )
-    return (
-        Facts(risk=risk if saturates else "", cpu_needs=(FULL_RANGE_INT8,))
-        if full_range
-        else Facts()
-    )
+    facts = Facts(risk=risk if saturates else "", cpu_needs=(FULL_RANGE_INT8,))
+    return facts if full_range else Facts()
 
 
 def storage_only_note(runtime: str, precision: str) -> str:

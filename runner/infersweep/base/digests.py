@@ -37,7 +37,7 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def hash_file(path: Path) -> str:
-    """Its SHA-256. The links to one large file are read once."""
+    """A file's SHA-256. A large file is read only once, however many hard links it has."""
     with path.open("rb") as file:
         stat = os.fstat(file.fileno())
         key = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
@@ -58,7 +58,7 @@ def digest_package(name: str) -> str:
 
 @cache
 def library_version(distribution: str, path: tuple[str, ...] | None = None) -> str | None:
-    """Here, or on another interpreter's `path`. A build for GPUs stands in for the plain one."""
+    """The version installed here, or on another Python's `path`. A -gpu build counts too."""
     for name in (distribution, f"{distribution}-gpu"):
         for found in metadata.distributions(name=name, path=list(path or sys.path)):
             return found.version

@@ -15,7 +15,7 @@ LOCK = ".lock"
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Replaces the file, so that no reader and no kill finds half of it, and no link changes."""
+    """Replaces the file atomically. Hard links to the old file keep the old content."""
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
@@ -33,7 +33,7 @@ def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run such a text as a formula."""
+    """Quotes a text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
@@ -75,7 +75,7 @@ def require_working_folder() -> None:
 
 
 def near(path: Path) -> str:
-    """From the working folder, if the path lies in it."""
+    """The path relative to the working folder, if it lies inside it."""
     try:
         return os.fspath(path.absolute().relative_to(Path.cwd()))
     except (ValueError, FileNotFoundError):

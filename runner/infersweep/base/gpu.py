@@ -11,7 +11,7 @@ class Gpu:
     name: str
 
     def free_mb(self) -> float:
-        """It makes the context that the runtimes then share, so that is no part of their cost."""
+        """Creates the CUDA context first, so that it does not count as a runtime's memory."""
         context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
         _call("cuDevicePrimaryCtxRetain", byref(context), _first_device())
         _call("cuCtxSetCurrent", context)

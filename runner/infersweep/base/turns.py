@@ -56,7 +56,7 @@ def machine_turn(
 
 
 def _wait(ticket: Path, handle: int, on_wait: OnWait) -> None:
-    """A ticket of one byte has its turn. Of two that claim it at once, one sees the other's."""
+    """Claims the turn by growing the ticket to one byte, then looks again for a rival claim."""
     start = time.monotonic()
     try:
         while True:
@@ -97,7 +97,7 @@ def _stat_if_locked(ticket: Path) -> os.stat_result | None:
 
 
 def _owner(ticket: Path, user: int) -> str:
-    """Empty for this process, whose own calls wait for each other all the time."""
+    """Names a ticket's process and user. Empty for this process, whose calls often queue."""
     if (process := ticket.name.split("-")[1]) == str(os.getpid()) or not process.isdigit():
         return ""
     try:

@@ -1,7 +1,7 @@
 """Steps that compare recorded outputs with the source's, and predictions with the baseline's."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -11,27 +11,35 @@ import numpy as np
 from infersweep.base import stats
 from infersweep.bench.recordings import VARIES, Paired, replay
 from infersweep.bench.sessions import GRADES, PREDICTIONS
-from infersweep.errors import Status
+from infersweep.errors import JobError, MismatchError, UnsupportedError
+from infersweep.manifest import Record
 from infersweep.results.measurements import Measurements
 from infersweep.results.records import CHANGED, SCORING, Scoring
 from infersweep.steps import Facts
 from infersweep.tasks import comparator
 from infersweep.tasks.base import Examples, Grades, Scored, Task
 
+CHECK = "check.json"
 
-def check(
-    out: Path,
-    *,
-    ours: Path,
-    exact: Path,
-    required: Collection[str] | None,
-    tolerance: float | None,
-) -> Facts:
-    """If the check fails, it writes the reason to a file that is named after the job's status."""
-    calls, reason = Paired(ours, exact, required), ""
-    status: Status = "mismatch"
-    if ours != exact and (exact / VARIES).exists():
-        status = "unsupported"
+
+class Check(Record):
+    """How an artifact's outputs compare with the source's."""
+
+    distances: Measurements
+    reason: str
+    """Why the artifact fails. Empty if it passes."""
+    is_checkable: bool
+
+    @property
+    def error(self) -> JobError | None:
+        kind = MismatchError if self.is_checkable else UnsupportedError
+        return kind(self.reason) if self.reason else None
+
+
+def check(out: Path, ours: Path, exact: Path, task: Task, lossy: bool) -> Facts:
+    """Compares two recordings, and saves a Check."""
+    calls, reason = Paired(ours, exact, task.required_outputs), ""
+    if is_random := ours != exact and (exact / VARIES).exists():
         reason = (
             "The model draws random numbers, so it differs from itself and no variant can be "
             "checked. Export it with the noise as an input."
@@ -43,13 +51,12 @@ def check(
         )
     elif ours != exact:
         varies = "It gives other outputs for the same inputs." * (ours / VARIES).exists()
-        reason = comparator.mismatch(calls, tolerance) or varies
-    if reason:
-        (out / status).write_text(reason, encoding="utf-8")
+        reason = comparator.mismatch(calls, None if lossy else task.tolerance) or varies
     largest, cosine = comparator.distances(calls)
-    return Facts(
-        metrics=Measurements(output_max_abs_diff=largest, output_cosine=cosine).model_dump()
-    )
+    distances = Measurements(output_max_abs_diff=largest, output_cosine=cosine)
+    found = Check(distances=distances, reason=reason, is_checkable=not is_random)
+    (out / CHECK).write_text(found.model_dump_json(), encoding="utf-8")
+    return Facts()
 
 
 def _undefined_output(folder: Path) -> str | None:
@@ -62,14 +69,7 @@ def _undefined_output(folder: Path) -> str | None:
 
 
 def against_baseline(
-    out: Path,
-    *,
-    ours: Path,
-    baseline: Path | None,
-    task: Task,
-    examples: Examples,
-    lossy: bool,
-    padded: bool,
+    out: Path, ours: Path, baseline: Path | None, task: Task, examples: Examples, lossy: bool
 ) -> Facts:
     """Gives the job's metrics, and saves how it was scored and which answers changed."""
     predictions, grades = _read(ours)
@@ -84,17 +84,14 @@ def against_baseline(
             metrics[f"{name}_delta"] = value - their_grades.metrics[name]
             if their_grades.metrics[name]:
                 metrics[f"{name}_retention"] = value / their_grades.metrics[name]
-        mine, theirs = (
-            [one["answer"] for one in side] for side in (predictions, their_predictions)
-        )
+        mine, theirs = ([p["answer"] for p in side] for side in (predictions, their_predictions))
         agreement = task.agreement(Scored(mine, theirs, Paired(ours, baseline)))
         metrics |= agreement.metrics
         if not examples.labels:
             grades = agreement
             their_grades = Grades({}, {name: [1.0] * len(mine) for name in agreement.scores})
-        weakest, retention = _retention(
-            grades, their_grades, lossy, np.inf if examples.labels else 1
-        )
+        most = np.inf if examples.labels else 1
+        weakest, retention = _retention(grades, their_grades, lossy, most)
         metrics |= retention.model_dump()
         changed = list(_changed_answers(task, examples, mine, theirs))
         about = {"count": len(changed), "of": len(mine), "examples": changed}
@@ -106,7 +103,6 @@ def against_baseline(
         chance=grades.chance,
         variance=grades.variance,
         median_length=median(lengths) if lengths else None,
-        padded=bool(lengths) and padded,
     )
     (out / SCORING).write_text(scoring.model_dump_json())
     return Facts(metrics=metrics)
@@ -117,11 +113,9 @@ def _read(scored: Path) -> tuple[list[dict[str, Any]], Grades]:
         return list(map(json.loads, lines)), Grades(**json.loads((scored / GRADES).read_bytes()))
 
 
-def _retention(
-    ours: Grades, baseline: Grades, lossy: bool, most: float
-) -> tuple[str, Measurements]:
+def _retention(own: Grades, base: Grades, lossy: bool, most: float) -> tuple[str, Measurements]:
     """A job must keep every metric, so this gives the one that it keeps least of, and how much."""
-    each = {n: stats.retention(own, baseline.scores[n], lossy) for n, own in ours.scores.items()}
+    each = {n: stats.retention(scores, base.scores[n], lossy) for n, scores in own.scores.items()}
     if not (known := {name: interval for name, interval in each.items() if interval}):
         return "", Measurements()
     value, low, high = (min(most, *ends) for ends in zip(*known.values(), strict=True))

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from infersweep.backend import Request
 from infersweep.backend.targets import Target
@@ -19,20 +19,19 @@ from infersweep.tasks.base import Task
 from infersweep.workers.isolation import isolated
 
 _CAUTION = 2
-"""Calibration examples are often ones that the model was trained on, and is too sure of."""
+"""Scales the estimated loss, since the model was often trained on the calibration examples."""
 _LOOKS = (32, 64, 128, 256)
 _HOPELESS = 4
-"""A candidate that has lost so many times what the goal allows is dropped at the next look."""
+"""A candidate is dropped early once its loss is this many times what the goal allows."""
 _ROUND_SECONDS, _PAIRED_SECONDS, _PAIRED_ROUNDS = 0.4, 0.02, 20
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     retention: float
     meets_goal: bool
     examples: int
-    """Fewer than all, if it was dropped early."""
+    """How many it ran on. A hopeless candidate is dropped before it has seen them all."""
 
 
 def feeds(folder: Path, inputs: Mapping[str, TensorSpec]) -> Iterator[Arrays]:
@@ -89,7 +88,7 @@ class Evaluator:
         return isolated(work)
 
     def speedup(self, artifact: Path, reference: Path, samples: Sequence[Arrays]) -> Interval:
-        """Of `artifact` over `reference`, for one call on each sample."""
+        """The speedup of `artifact` over `reference`, with one call on each sample."""
         time = partial(self._drive, samples, _PAIRED_SECONDS, 0)
         return stats.speedup(*self.in_turns([artifact, reference], time))
 

@@ -1,9 +1,8 @@
-"""What a worker does with a session: probe it, score it, time it, profile it."""
+"""The functions that a worker runs on an artifact: probe, score, time and profile."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from os import sched_setaffinity
@@ -11,6 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from infersweep.backend.targets import Target
 from infersweep.base.files import write_table
 from infersweep.base.stats import same_placement
 from infersweep.bench.recordings import record
-from infersweep.bench.scopes.model import Probe, RoundPart, Scope
+from infersweep.bench.scopes.model import RoundPart, Scope
 from infersweep.results.measurements import Measurements
 from infersweep.serving.pipeline import ANY_SIZE, Prediction, Setup
 from infersweep.serving.tensors import Arrays, Shapes, feed_for
@@ -33,36 +33,34 @@ PREDICTIONS, GRADES = "predictions.jsonl", "grades.json"
 
 
 def probe(
-    out: Path,
-    *,
-    artifact: Path,
-    target: Target,
-    scope: Scope,
-    task: Task,
-    shapes: Shapes,
-    fixed: bool,
-    brief: bool,
+    out: Path, artifact: Path, target: Target, scope: Scope, task: Task, shapes: Shapes, fixed: bool
 ) -> Facts:
-    """Records the outputs for the task's samples, or for the first of them if `brief`."""
+    """Records the outputs for the task's samples, and the memory that they took."""
     samples, gpu = task.samples(shapes), target.gpu
     free_on_gpu, session = gpu.free_mb() if gpu else 0, target.open(artifact)
 
     def run(sample: Arrays) -> Arrays:
         return session.run(feed_for(session.inputs, sample))
 
-    outputs = [run(sample) for sample in (samples[:1] if brief else samples)]
+    outputs = [run(sample) for sample in samples]
     memory = Measurements(peak_memory_mb=session.added_memory_mb())
     if gpu:  # runtimes keep the device memory that they once took, so this is the peak
         memory |= Measurements(peak_device_memory_mb=free_on_gpu - gpu.free_mb())
     for own in outputs:
         record(out, own)
-    if not brief:
-        scope.check(out, Probe(run, task, shapes, fixed, samples, outputs))
-    return Facts(metrics=memory.model_dump(), curves=scope.checked_curves(outputs))
+    curves = scope.check(out, run, task, shapes, outputs, fixed)
+    return Facts(metrics=memory.model_dump(), curves=curves)
+
+
+def probe_once(out: Path, artifact: Path, target: Target, task: Task, shapes: Shapes) -> Facts:
+    """Records the outputs for the first sample alone, at a shape that is slow to run."""
+    session = target.open(artifact)
+    record(out, session.run(feed_for(session.inputs, task.samples(shapes)[0])))
+    return Facts()
 
 
 def score(
-    out: Path, *, artifact: Path, target: Target, task: Task, setup: Setup, examples: Examples
+    out: Path, artifact: Path, target: Target, task: Task, setup: Setup, examples: Examples
 ) -> Facts:
     """Saves a prediction and a grade for each example, and the outputs of those to be checked."""
     session, reported = target.open(artifact), perf_counter()
@@ -94,8 +92,7 @@ def score(
     return Facts()
 
 
-@dataclass(frozen=True)
-class Round:
+class Round(NamedTuple):
     load_seconds: float
     handover_seconds: float
     """How long data took to pass between its cores; 0 if that changed during the round."""
@@ -105,7 +102,7 @@ class Round:
 
 
 def time_round(
-    *, artifact: Path, target: Target, scope: Scope, task: Task, parts: Sequence[RoundPart]
+    artifact: Path, target: Target, scope: Scope, task: Task, parts: Sequence[RoundPart]
 ) -> list[Round]:
     """Loads an artifact once, and times each job that shares it."""
     handover, session = _handover_seconds(target.cores), target.open(artifact)
@@ -127,7 +124,7 @@ def _handover_seconds(cores: Sequence[int]) -> float:
 
 
 def profile(
-    *, out: Path, artifact: Path, profiler: str, target: Target, task: Task, shapes: Shapes
+    out: Path, artifact: Path, profiler: str, target: Target, task: Task, shapes: Shapes
 ) -> None:
     sched_setaffinity(0, target.cores)
     sample, threads = task.samples(shapes)[0], len(target.cores)
@@ -141,10 +138,6 @@ def profile(
 
     ranked = sorted(times, key=lambda operator: -operator.seconds)
     out.mkdir(exist_ok=True)
-    write_table(
-        out / "operators.csv",
-        [{"operator": o.name, "kind": o.kind} | cost(o.seconds) for o in ranked],
-    )
-    write_table(
-        out / "kinds.csv", [{"kind": kind} | cost(seconds) for kind, seconds in kinds.most_common()]
-    )
+    rows = [{"operator": o.name, "kind": o.kind} | cost(o.seconds) for o in ranked]
+    write_table(out / "operators.csv", rows)
+    write_table(out / "kinds.csv", [{"kind": k} | cost(total) for k, total in kinds.most_common()])

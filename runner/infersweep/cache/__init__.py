@@ -5,7 +5,9 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from infersweep.base.digests import digest, hash_file
 from infersweep.base.files import locked
@@ -25,7 +27,7 @@ class Entry(Record):
     facts: Facts
     seconds: float
     files: dict[str, tuple[int, int]]
-    """The size and time of each. A file that has changed since spoils the entry."""
+    """Each file's size and modification time. If one has changed, the entry is not used."""
     hashes: dict[str, str]
     inputs: dict[str, str]
     """The content of each step that it was made from, by that step's key."""
@@ -55,7 +57,7 @@ def build(step: Step, cache_dir: Path, execute: Execute, on_wait: OnWait | None 
     with locked(home, exclusive=False):  # against pruning
         if not (entry := _valid_entry(home)):
             (home / _TURNS).mkdir(exist_ok=True)
-            # Its inputs' turns come later, so no two builds wait for each other.
+            # A step is always locked before its inputs, so two builds cannot deadlock.
             with turn(home / _TURNS, alone=True, on_wait=on_wait):
                 if not (entry := _valid_entry(home)):
                     own = step.inputs.items()
@@ -75,7 +77,7 @@ def is_built(step: Step, cache_dir: Path) -> bool:
 
 
 def _valid_entry(home: Path) -> Entry | None:
-    """A search that is run again may end elsewhere, and the old winner's score is not the new's."""
+    """An entry is stale if an input was rebuilt to other content, as a repeated search may be."""
     entry = read_entry(home)
     for key, content in entry.inputs.items() if entry else ():
         if (now := read_entry(home.with_name(key))) and now.content != content:
@@ -94,27 +96,19 @@ def read_entry(home: Path) -> Entry | None:
 
 def _make(step: Step, inputs: dict[str, Artifact], home: Path, execute: Execute) -> Entry:
     for leftover in (home / "done", *home.glob("draft-*")):
-        with suppress(BlockingIOError), locked(leftover, wait=False):  # a stopped sweep's stays
+        with suppress(BlockingIOError), locked(leftover, wait=False):  # skips one in use
             shutil.rmtree(leftover, ignore_errors=True)
     draft = home / f"draft-{uuid.uuid4().hex}"  # a killed sweep's worker may still write to its own
     out = draft / "files"
     folders = {name: artifact.folder for name, artifact in inputs.items()}
     arguments = {"out": out, **step.arguments, **folders, **step.context}
-    alone, measures = step.alone or step.search, step.measures or step.search
+    alone = step.alone or step.search
+    call: Call[Any] = Call(step.worker, step.function, arguments, step.imports, alone)
+    call = replace(call, endless=step.search, measures=step.measures or step.search)
     with locked(draft):
         try:
             out.mkdir()
-            reply = execute(
-                Call(
-                    step.worker,
-                    step.function,
-                    arguments,
-                    step.imports,
-                    alone,
-                    step.search,
-                    measures,
-                )
-            )
+            reply = execute(call)
             facts, files = Facts(), _files(out)
             for artifact in inputs.values():
                 facts = facts.then(artifact.facts)
@@ -140,25 +134,15 @@ def _files(folder: Path) -> dict[str, tuple[int, int]]:
     return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
 
 
-def link_files(source: Path, target: Path) -> None:
-    """Hard links cost no space. Across file systems, it copies."""
+def link_files(source: Path, target: Path, copy: bool = False) -> None:
+    """Hard links cost no space. With `copy`, or across file systems, it copies instead."""
 
     def link(existing: str, new: str) -> None:
         Path(new).unlink(missing_ok=True)
         with suppress(OSError):
-            if not new.endswith(".data"):  # onnx refuses weights in a side file that has two links
+            if not (copy or new.endswith(".data")):  # onnx refuses a side file that has two links
                 return os.link(existing, new)
         shutil.copyfile(existing, new)
         return None
 
     shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
-
-
-def copy_files(source: Path, target: Path) -> None:
-    """For a sweep's folder: through a link, saving over a file there would change the cache's."""
-
-    def copy(existing: str, new: str) -> None:
-        Path(new).unlink(missing_ok=True)
-        shutil.copyfile(existing, new)
-
-    shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)

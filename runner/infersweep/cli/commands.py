@@ -86,20 +86,16 @@ def report(words: Sequence[str]) -> int:
 
 def compare(words: Sequence[str]) -> int:
     """OLD_SWEEP_DIR NEW_SWEEP_DIR: a Markdown table, and exit 1 on a regression"""
-    from infersweep.report import comparison
+    from infersweep.report.comparison import MAX_LOSS, MAX_SLOWDOWN, compare, markdown
 
     parser = ArgumentParser("infersweep compare", formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("old", type=Path)
     parser.add_argument("new", type=Path)
-    parser.add_argument(
-        "--max-slowdown", type=_share, default=comparison.MAX_SLOWDOWN, help="0.08 or 8%%"
-    )
-    parser.add_argument("--max-loss", type=_share, default=comparison.MAX_LOSS, help="of the score")
-    arguments = parser.parse_args(words)
-    changes = comparison.compare(
-        arguments.old, arguments.new, arguments.max_slowdown, arguments.max_loss
-    )
-    print(comparison.markdown(changes))
+    parser.add_argument("--max-slowdown", type=_share, default=MAX_SLOWDOWN, help="0.08 or 8%%")
+    parser.add_argument("--max-loss", type=_share, default=MAX_LOSS, help="of the score")
+    given = parser.parse_args(words)
+    changes = compare(given.old, given.new, given.max_slowdown, given.max_loss)
+    print(markdown(changes))
     return int(any(change.regressed for change in changes))
 
 
@@ -111,10 +107,9 @@ def cache(words: Sequence[str]) -> int:
     parser = ArgumentParser("infersweep cache", description="With no limit, prune frees it all.")
     parser.add_argument("action", nargs="?", choices=["list", "prune"], default="list")
     parser.add_argument("--cache-dir", type=Path, help="default: the one that sweeps use")
-    parser.add_argument(
-        "--older-than", type=partial(_amount, _SECONDS), help="unused for: 30d, 12h"
-    )
-    parser.add_argument("--max-size", type=partial(_amount, _BYTES), help="to keep: 20GB, 500MB")
+    seconds, size = partial(_amount, _SECONDS), partial(_amount, _BYTES)
+    parser.add_argument("--older-than", type=seconds, help="unused for: 30d, 12h")
+    parser.add_argument("--max-size", type=size, help="to keep: 20GB, 500MB")
     arguments = parser.parse_args([re.sub("^cache_dir=", "--cache-dir=", word) for word in words])
     folder = expanded(arguments.cache_dir or default_cache())
     age, size = arguments.older_than, arguments.max_size

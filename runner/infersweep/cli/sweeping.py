@@ -1,4 +1,4 @@
-"""A whole sweep: compose, run, finish."""
+"""Runs one sweep, from overrides to verdicts: compose, plan, run and finish."""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from infersweep.base.files import locked, require_working_folder
 from infersweep.base.progress import Progress
@@ -21,14 +21,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     folder: Path
     verdicts: list["Verdict"]
     interrupted: bool
     tracking_error: str
     models: Sequence[str]
-    """Their addresses in MLflow."""
+    """The MLflow addresses of the models that were logged."""
 
 
 def run_sweep(
@@ -76,7 +75,7 @@ def run_sweep(
 
 
 def _despite_one_interruption(work: Callable[[], T]) -> T:
-    """Else MLflow's runs would stay RUNNING. A second interruption does leave."""
+    """Retries after one Ctrl-C, so that MLflow's runs do not stay RUNNING. A second one exits."""
     try:
         return work()
     except KeyboardInterrupt:
@@ -87,7 +86,7 @@ def _despite_one_interruption(work: Callable[[], T]) -> T:
 class _Runner:
     workers: Workers
     trackers: Workers
-    """Apart, since they must outlive an interruption."""
+    """MLflow's workers. They are separate, since they must outlive an interruption."""
     progress: Progress
     started: list[Manifest] = field(default_factory=list)
     store_was_down: bool = False
@@ -120,10 +119,8 @@ class _Runner:
             from infersweep.run.cluster.dispatch import dispatch
 
             open_store()
-            with (
-                launcher_for(batch.elsewhere, first.output_dir / LAUNCHER_LOGS) as launcher,
-                claim(),
-            ):
+            logs = first.output_dir / LAUNCHER_LOGS
+            with launcher_for(batch.elsewhere, logs) as launcher, claim():
                 dispatch(jobs, launcher, self.progress)
         else:
             run(jobs, self.workers, self.progress, claim(), also_check=open_store)

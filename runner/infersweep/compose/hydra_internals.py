@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from hydra import initialize_config_dir
 from hydra._internal.callbacks import Callbacks
@@ -38,27 +38,21 @@ def run_sweeper(config: DictConfig, task: Callable[..., object]) -> None:
     overrides: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
     context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
     context.callbacks.on_multirun_start(config=config, config_name="config")
-    Plugins.instance().instantiate_sweeper(
-        config=config, hydra_context=context, task_function=task
-    ).sweep(arguments=overrides)
+    create = Plugins.instance().instantiate_sweeper
+    create(config=config, hydra_context=context, task_function=task).sweep(arguments=overrides)
     context.callbacks.on_multirun_end(config=config, config_name="config")
 
 
 def new_launcher(config: DictConfig, task: Callable[[DictConfig], None]) -> Any:
     """Gives it a stand-in for Hydra's loader, which threads cannot share and nodes do not need."""
     own = copy.deepcopy(config)
-    loader: Any = SimpleNamespace(load_sweep_config=partial(_copy_of, own))
+    loader: Any = SimpleNamespace(load_sweep_config=lambda *_: copy.deepcopy(own))
     return Plugins.instance().instantiate_launcher(HydraContext(loader, Callbacks(own)), task, own)
-
-
-def _copy_of(config: DictConfig, *_: object) -> DictConfig:
-    return copy.deepcopy(config)
 
 
 def stored(group: str) -> dict[str, Any]:
     """A group's entries in the ConfigStore, by file name. Changing them changes the store."""
-    entries: dict[str, Any] = ConfigStore.instance().repo.setdefault(group, {})
-    return entries
+    return cast(dict[str, Any], ConfigStore.instance().repo.setdefault(group, {}))
 
 
 class JobComposer:

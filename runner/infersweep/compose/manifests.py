@@ -1,4 +1,4 @@
-"""From overrides to manifests, through a Hydra multirun."""
+"""Composes overrides into manifests, through a Hydra multirun."""
 
 import copy
 import math
@@ -65,13 +65,11 @@ def compose(overrides: Sequence[str], default_output: Path) -> list[Manifest]:
 def launch(
     overrides: Sequence[str], default_output: Path, run: Callable[[Batch], Sequence[float]]
 ) -> None:
-    """Hands `run` each batch that Hydra's sweeper asks for, and hands back what they cost."""
+    """Calls `run` with each batch that Hydra's sweeper asks for. It returns each job's cost."""
 
     def task(asked: DictConfig, configs: Sequence[DictConfig]) -> Sequence[float]:
-        axes = {
-            **(asked.sweeper.params or {}),
-            **{k: given[k] for k in given if counts.get(k, 1) != 1},
-        }
+        swept = {key: value for key, value in given.items() if counts.get(key, 1) != 1}
+        axes = {**(asked.sweeper.params or {}), **swept}
         is_grid = asked.sweeper._target_.endswith("BasicSweeper")
         searched = {} if is_grid else {str(k).lstrip("+"): _choices(k, v) for k, v in axes.items()}
         manifests = [_manifest(config, default_output) for config in configs]
@@ -128,7 +126,7 @@ def _register_groups() -> None:
 
 
 def _register_experiment(path: Path, name: str, overridden: Collection[str] = ()) -> None:
-    """A file's own values merge last, so those that stand for a group are made its choice."""
+    """Hydra merges a file's values last, so one that names a group becomes a default instead."""
     try:
         content = OmegaConf.to_container(OmegaConf.load(path))
     except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:

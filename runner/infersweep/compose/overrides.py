@@ -14,6 +14,7 @@ from infersweep.errors import InputError, without_secrets
 
 _LABEL = r"""\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^\s:,{}"'][^:,{}]*?)\s*"""
 _LABEL_PAIR = re.compile(f"{_LABEL}:{_LABEL}(?:,|$)")
+_PLAIN = re.compile(r"(?!(true|false|null|nan|inf)$)[a-z][\w-]*|\d+", re.ASCII | re.I)
 
 OmegaConf.register_new_resolver(
     "hex_json", lambda text: json.loads(bytes.fromhex(text[1:])), replace=True
@@ -48,15 +49,12 @@ def checked(override: str) -> tuple[str, int]:
 
 
 def _awkward_labels(value: str) -> dict[str, str] | None:
-    """A map that Hydra cannot carry: it takes TRUE and null for values, and quotes no keys."""
+    """Parses a label map that Hydra would misread: TRUE or null as a label, or a quoted key."""
     body = re.fullmatch(r"\{(.*)\}", value.strip())
     if not body or "${" in value or _LABEL_PAIR.sub("", body[1]).strip():
         return None
     pairs = _LABEL_PAIR.findall(body[1])
-    is_plain = re.compile(
-        r"(?!(true|false|null|nan|inf)$)[a-z][\w-]*|\d+", re.ASCII | re.I
-    ).fullmatch
-    if all(is_plain(text) for pair in pairs for text in pair):
+    if all(_PLAIN.fullmatch(text) for pair in pairs for text in pair):
         return None
     return {_unquoted(old): _unquoted(new) for old, new in pairs}
 

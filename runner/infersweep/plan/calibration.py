@@ -24,19 +24,14 @@ def calibration_step(request: Request, examples: Examples | None, scored: Exampl
             "Every calibration example is also scored, which would flatter the result. Give "
             "calibration.path other examples, such as the training set's."
         )
-    setup, left_out = (
-        task.setup(request.shapes, (), batch=1),
-        len(examples.inputs) - len(kept.inputs),
-    )
-    step = Step.of("data", encode, task=task, setup=setup, examples=kept, left_out=left_out)
+    setup, dropped = task.setup(request.shapes, (), 1), len(examples.inputs) - len(kept.inputs)
+    step = Step.of("data", encode, task, setup, kept, dropped)
     return replace(step, libraries=("numpy", *task.libraries), imports=[task.pipeline_import])
 
 
-def encode(out: Path, *, task: Task, setup: Setup, examples: Examples, left_out: int) -> Facts:
+def encode(out: Path, task: Task, setup: Setup, examples: Examples, left_out: int) -> Facts:
     for number, (_, arrays) in enumerate(task.open(setup).batches(examples.inputs)):
         np.savez(out / f"{number:07}.npz", allow_pickle=False, **arrays)
     note = f"{left_out} calibration examples are also scored, so calibration left them out."
-    return Facts(
-        metrics={"calibration_examples": len(examples.inputs), "calibration_left_out": left_out},
-        notes=(note,) if left_out else (),
-    )
+    metrics = {"calibration_examples": len(examples.inputs), "calibration_left_out": left_out}
+    return Facts(metrics={**metrics}, notes=(note,) if left_out else ())

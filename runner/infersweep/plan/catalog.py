@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from infersweep.base.digests import digest
 from infersweep.bench.scopes import scope_of
@@ -35,10 +35,9 @@ class Catalog:
         given = manifest.calibration
         columns = given.input_columns or manifest.dataset.input_columns
         keys = {"input_columns": columns, "split": given.split or "train", "label_column": "none"}
+        dataset = Dataset.model_validate(given.model_dump() | keys)
         try:
-            return self._examples(
-                self.task(manifest), Dataset.model_validate(given.model_dump() | keys), shapes
-            )
+            return self._examples(self.task(manifest), dataset, shapes)
         except InputError as error:
             message = re.sub(r"dataset\.(?=path|input)", "calibration.", str(error))
             raise InputError(message) from None
@@ -52,5 +51,4 @@ class Catalog:
     def _once(self, make: Callable[[], T], *key: object) -> T:
         if (name := digest(key)) not in self._known:
             self._known[name] = make()
-        value: T = self._known[name]
-        return value
+        return cast(T, self._known[name])

@@ -26,7 +26,7 @@ def contenders(manifest: Manifest, task: Task, cpu: Cpu | None) -> list[Manifest
         target = backend.target(own)
         if backend.libraries and not (refusal(own, task.source, target) or target.missing("")):
             found += _variants(own, backend, cpu)
-    return found or [manifest.replace(contenders=False)]  # whose row says what is missing
+    return found or [manifest.replace(contenders=False)]  # that job's row says what is missing
 
 
 def _variants(plain: Manifest, backend: Backend, cpu: Cpu | None) -> Iterator[Manifest]:

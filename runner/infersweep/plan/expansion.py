@@ -59,18 +59,14 @@ def plan(
     data = short_names("dataset.path", (m.dataset.path or "" for m in manifests), searched)
     jobs = []
     for key, (manifest, shapes, gears) in unique.items():
-        name, baseline, dataset = (
-            names[key],
-            names[baseline_of[key]],
-            data[manifest.dataset.path or ""],
-        )
-        asked = name, baseline, requested_by[key], manifest, shapes, gears, dataset
+        name, dataset = names[key], data[manifest.dataset.path or ""]
+        asked = name, names[baseline_of[key]], requested_by[key], manifest, shapes, gears, dataset
         jobs.append(Job(*asked, manifest.output_dir / name, catalog, elsewhere).checked())
     return jobs
 
 
 def _completed(manifest: Manifest) -> Manifest:
-    """One backend's file may give the shapes for all the backends of a sweep."""
+    """Lets backends fill in keys from their own config files, as Ascend's gives the shapes."""
     for backend in installed_backends().values():
         if manifest.backend.options.keys() & backend.options.model_fields.keys():
             manifest = backend.complete(manifest)
@@ -88,25 +84,21 @@ def _variants(
     if manifest.contenders and not manifest.dynamic_dims:
         manifest = manifest.replace(dynamic_dims=scope_of(manifest).contender_dims(task, timed[0]))
         gears = task.gears(requested, manifest.dynamic_dims)
-    usual = _usual_baseline(manifest, task)
+    baseline = manifest.baseline or _usual_baseline(manifest, task)
     for shapes in timed:
-        own = manifest.replace(
-            input_shape=format_shapes(shapes), baseline=manifest.baseline or usual
-        )
+        own = manifest.replace(input_shape=format_shapes(shapes), baseline=baseline)
         for variant in contenders(own, task, cpu) if own.contenders else [own]:
             yield variant, shapes, tuple(gears)
 
 
 def _usual_baseline(manifest: Manifest, task: Task) -> str:
-    """The source's own backend, or on a device that it lacks, the first that has it."""
+    """The source's reference backend. If that lacks the device, the first backend that has it."""
     reference = manifest.reference[task.source.kind]
     devices = {n: find_backend(n).offers("device") for n in (reference, *installed_backends())}
     if able := [name for name, own in devices.items() if manifest.device in own]:
         return able[0]
-    known = {device for own in devices.values() for device in own}
-    raise InputError(
-        f"No backend has device={manifest.device}; choose from: {listing(sorted(known))}."
-    )
+    known = listing(sorted({device for own in devices.values() for device in own}))
+    raise InputError(f"No backend has device={manifest.device}; choose from: {known}.")
 
 
 def _with_peers(manifest: Manifest) -> list[Manifest]:

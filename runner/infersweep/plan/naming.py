@@ -39,8 +39,8 @@ def job_names(manifests: Sequence[Manifest], searched: Searched) -> list[str]:
             if value and key not in (*_VARIANT, "baseline") and (key in varied or is_option):
                 label = "" if key in _BY_VALUE else key.rpartition(".")[2] + "_"
                 parts.append(label + short[key][value])
-        name = "-".join("_".join(re.findall(r"[\w.-]+", part)).replace("__", "_") for part in parts)
-        names.append(name)
+        words = ("_".join(re.findall(r"[\w.-]+", part)).replace("__", "_") for part in parts)
+        names.append("-".join(words))
     uses = Counter(names)
     return [
         name
@@ -63,7 +63,7 @@ def with_distinct_models(manifests: Sequence[Manifest], searched: Searched) -> l
 
 
 def short_names(key: str, values: Iterable[str], searched: Searched) -> dict[str, str]:
-    """What stands for each value of a key in a name. Of a path, that is as little as tells it."""
+    """Shortens each value of a key for job names. A path keeps just enough to be unique."""
 
     def short(value: str) -> str:
         if key == "quantization.keep_float":
@@ -76,7 +76,7 @@ def short_names(key: str, values: Iterable[str], searched: Searched) -> dict[str
 
 
 def _told_apart(names: Mapping[str, str]) -> dict[str, str]:
-    """Puts the folders in which paths differ before the name that they share."""
+    """Where paths end in the same name, this prefixes the folders in which they differ."""
     paths = {value: expanded(Path(value)).absolute().parts for value in names}
     namesakes: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for value, name in names.items():

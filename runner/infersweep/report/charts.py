@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from infersweep.report.table import ranked
+from infersweep.results.measurements import Measurements
 from infersweep.results.records import Result
 from infersweep.results.verdict import Verdict, timed_apart
 
 Figure = dict[str, Any]
 _GREEN, _BLUE, _ORANGE, _GREY = "#1a7f37", "#2f6fba", "#c4691a", "#8a919a"
+_LEGEND = {_GREEN: "recommended", _BLUE: "meets the goal", _ORANGE: "misses it"}
 _MOST_ROWS, _MOST_LABELS = 20, 6
 
 
@@ -34,6 +36,11 @@ class _Axis:
     def median(self, result: Result) -> Any:
         return self.place(result, result.metrics.latency_p50_ms)
 
+    def spread(self, result: Result) -> list[float]:
+        """Its fastest round, its median and its slowest round."""
+        rounds, middle = result.round_medians_ms, result.metrics.latency_p50_ms
+        return [self.place(result, ms) for ms in (min(rounds), middle, max(rounds))]
+
 
 def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Figure]:
     timed = ranked([result for result in verdict.results if result.status == "ok"])
@@ -47,13 +54,12 @@ def cohort_charts(verdict: Verdict, folders: Mapping[str, Path]) -> Iterator[Fig
         yield _lines("Tuning", "trials", "estimated latency, ms", curves, line={"shape": "hv"})
     if losses := {r.job: r.curves["loss"] for r in verdict.results if "loss" in r.curves}:
         yield _lines("Loss over the checked steps", "step", "loss", losses)
-    profiled = [r for r in timed if (folders[r.job] / "profiling" / "kinds.csv").exists()]
-    if profiled:
+    if profiled := [r for r in timed if (folders[r.job] / "profiling" / "kinds.csv").exists()]:
         yield _operators(profiled[:_MOST_LABELS], folders, axis)
 
 
 def shape_charts(verdicts: Sequence[Verdict]) -> Iterator[Figure]:
-    """One for each set of cohorts that differ only in shape."""
+    """Gives a chart for each set of cohorts that differ only in shape."""
     families: dict[Any, dict[str, dict[str, float]]] = {}
     timed = [r for verdict in verdicts for r in verdict.results if r.status == "ok"]
     axis = _Axis(relative=timed_apart(timed))
@@ -85,25 +91,10 @@ def _trade_off(results: Sequence[Result], axis: _Axis) -> Figure:
     traces = [
         place(front) | {"name": "Pareto front", "mode": "lines", "line": line, "hoverinfo": "skip"}
     ]
-    for name, colour in (
-        ("recommended", _GREEN),
-        ("meets the goal", _BLUE),
-        ("misses it", _ORANGE),
-    ):
+    for colour, name in _LEGEND.items():
         group = [result for result in results if _colour(result) == colour]
         faint = colour + ("40" if is_crowded and colour != _GREEN else "a0")
-        across = [
-            (
-                axis.place(r, min(r.round_medians_ms)),
-                axis.median(r),
-                axis.place(r, max(r.round_medians_ms)),
-            )
-            for r in group
-        ]
-        up = [
-            (m.retention_low, m.retention or 0, m.retention_high)
-            for m in (r.metrics for r in group)
-        ]
+        across, up = list(map(axis.spread, group)), [_retention_span(r.metrics) for r in group]
         labels = [_text(r.job) if r.recommended or r in labelled else "" for r in group]
         traces.append(
             place(group)
@@ -119,16 +110,16 @@ def _trade_off(results: Sequence[Result], axis: _Axis) -> Figure:
     kept, limit = goal.min_retention, None if axis.relative else goal.max_latency_ms
     shapes = [rule | {"xref": "paper", "x0": 0, "x1": 1, "y0": kept, "y1": kept}]
     shapes += [rule | {"yref": "paper", "y0": 0, "y1": 1, "x0": limit, "x1": limit}] * bool(limit)
-    figure = _figure(
-        "Latency against retention",
-        f"median, {axis.unit} (bars: the rounds)",
-        "retention (95% interval)",
-        traces,
-    )
+    axes = f"median, {axis.unit} (bars: the rounds)", "retention (95% interval)"
+    figure = _figure("Latency against retention", *axes, traces)
     figure["layout"]["xaxis"]["rangemode"] = "tozero"
     figure["layout"]["yaxis"]["tickformat"] = ".1~%"
     figure["layout"]["shapes"] = shapes
     return figure
+
+
+def _retention_span(metrics: Measurements) -> list[float]:
+    return [metrics.retention_low, metrics.retention or 0, metrics.retention_high]
 
 
 def _bars(spans: Sequence[Sequence[float]], colour: str) -> Figure:
@@ -145,9 +136,8 @@ def _distributions(results: Sequence[Result], folders: Mapping[str, Path], axis:
             parts = np.percentile(axis.place(result, ms), [1, 25, 50, 75, 99])[:, None].tolist()
             box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), parts, strict=True))
             style = {"type": "box", "orientation": "h", "marker": {"color": _colour(result)}}
-            traces.append(
-                box | style | {"y": [_text(result.job)], "hoverinfo": "x", "showlegend": False}
-            )
+            label = {"y": [_text(result.job)], "hoverinfo": "x", "showlegend": False}
+            traces.append(box | style | label)
     title = "Latency of single calls" + (", the fastest jobs" if len(results) == _MOST_ROWS else "")
     return _by_job(_figure(title, f"{axis.unit} (p1, quartiles, p99)", "", traces), len(traces))
 
@@ -158,21 +148,17 @@ def _operators(results: Sequence[Result], folders: Mapping[str, Path], axis: _Ax
         with (folders[result.job] / "profiling" / "kinds.csv").open(encoding="utf-8") as file:
             for place, row in enumerate(csv.DictReader(file)):
                 own = times.setdefault(_text(row["kind"]) if place < 4 else "others", {})
-                own[_text(result.job)] = own.get(_text(result.job), 0) + axis.place(
-                    result, float(row["ms"])
-                )
+                job, ms = _text(result.job), axis.place(result, float(row["ms"]))
+                own[job] = own.get(job, 0) + ms
+    order = sorted(times.items(), key=lambda item: (item[0] == "others", -max(item[1].values())))
     traces = [
         {"type": "bar", "orientation": "h", "name": kind, "y": [*own], "x": [*own.values()]}
         | {"text": kind, "textposition": "inside", "textangle": 0, "showlegend": False}
-        for kind, own in sorted(
-            times.items(), key=lambda item: (item[0] == "others", -max(item[1].values()))
-        )
+        for kind, own in order
     ]
-    figure = _by_job(
-        _figure("The top operators", f"{axis.unit}, under the profiler", "", traces), len(results)
-    )
+    figure = _figure("The top operators", f"{axis.unit}, under the profiler", "", traces)
     figure["layout"]["barmode"] = "stack"
-    return figure
+    return _by_job(figure, len(results))
 
 
 def _lines(
@@ -194,10 +180,8 @@ def _by_job(figure: Figure, rows: int) -> Figure:
 
 
 def _figure(title: str, x: str, y: str, traces: Sequence[Figure]) -> Figure:
-    axes = {
-        f"{n}axis": {"title": {"text": text}, "automargin": True}
-        for n, text in zip("xy", (x, y), strict=True)
-    }
+    titles = {"xaxis": x, "yaxis": y}
+    axes = {name: {"title": {"text": text}, "automargin": True} for name, text in titles.items()}
     return {"title": title, "data": traces, "layout": {"height": 380, **axes}}
 
 
@@ -206,5 +190,5 @@ def _colour(result: Result) -> str:
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags and links in its labels."""
+    """Escapes a label, since Plotly renders tags and links in it."""
     return escape(text, quote=False)

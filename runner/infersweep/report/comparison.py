@@ -14,7 +14,7 @@ from infersweep.results.records import Result, read_results, read_sweep
 MAX_SLOWDOWN, MAX_LOSS = 0.08, 0.002
 INCONCLUSIVE = "inconclusive"
 _HIDDEN_SLOWDOWN = 1.8
-"""Rounds so noisy that they could hide a job that is this much slower prove nothing."""
+"""If the noise could hide a slowdown by this factor, the comparison is inconclusive."""
 _USUAL_DRIFT = 1.5
 
 
@@ -24,7 +24,7 @@ class Change:
     new: Result | None
     verdict: str
     regressed: bool = False
-    """Or could not be judged."""
+    """Also true if the change could not be judged."""
 
 
 def compare(
@@ -48,21 +48,17 @@ def compare(
     unchanged = {
         old.job: _ratio(old, new)
         for old in olds
-        if (new := pairs.get(old.job))
-        and old.timed
-        and new.timed
-        and _machine(old) == _machine(new)
-        if before[old.job] and before[old.job] == after[new.job]
+        if (new := pairs.get(old.job)) and old.timed and new.timed
+        if _machine(old) == _machine(new) and before[old.job] and before[old.job] == after[new.job]
     }
     for old in olds:
         if new := pairs.get(old.job):
-            problems = list(
-                _problems(old, new, _drift(old, new, unchanged), max_slowdown, max_loss)
-            )
+            drift = _drift(old, new, unchanged)
+            problems = list(_problems(old, new, drift, max_slowdown, max_loss))
             words = problems or [_outcome(old, new, max_slowdown)]
-            changes.append(
-                Change(old, new, ", ".join([*words, *_remarks(old, new)]), bool(problems))
-            )
+            if old.status == new.status == "ok" and _machine(old) != _machine(new):
+                words = [*words, "another machine, so timed against its baseline"]
+            changes.append(Change(old, new, ", ".join(words), bool(problems)))
         elif old.job in ambiguous:
             verdict = f"{INCONCLUSIVE}: several jobs fit it; give each model its own model.name"
             changes.append(Change(old, None, verdict, True))
@@ -77,8 +73,9 @@ def compare(
 def _pairs(olds: Sequence[Result], news: Sequence[Result]) -> tuple[dict[str, Result], set[str]]:
     """The new job for each old one, and the old ones that several fit equally well.
 
-    A model or a data set is the same if its content is, else if its name is. A sweep's only model
-    may change both. Settings that results do not hold, such as `measure`, show in a job's name.
+    A model or a data set is the same if its content is, else if its name is. If each sweep has one
+    model, the two are paired in any case. Jobs that differ only in settings that results do not
+    hold, such as `measure`, are paired by name.
     """
     is_only = all(len({r.cohort.model for r in side}) == 1 for side in (olds, news))
     is_only &= all(len({_content(r, "model") for r in side} - {None}) <= 1 for side in (olds, news))
@@ -124,7 +121,7 @@ def _contents(result: Result) -> object:
 
 
 def _like_rounds(old: Result, new: Result) -> tuple[Result, Result]:
-    """If the cores moved between rounds, it keeps those of one placement that both runs had."""
+    """Keeps only rounds in which both runs' cores were placed alike, if a hypervisor moved them."""
 
     def near(result: Result, handover: float) -> Result:
         rounds = zip(result.round_medians_ms, result.round_handovers_us, strict=False)
@@ -146,7 +143,8 @@ def _like_rounds(old: Result, new: Result) -> tuple[Result, Result]:
 def _drift(old: Result, new: Result, unchanged: Mapping[str, float]) -> tuple[float, float]:
     """The least and the most by which the machine itself may have become slower.
 
-    A job whose model, settings, code and libraries are `unchanged` measures just that.
+    `unchanged` holds the slowdowns of jobs whose model, settings, code and libraries are the
+    same in both sweeps. Only the machine can have caused those.
     """
     if _machine(old) != _machine(new):
         return 1, 1
@@ -176,19 +174,13 @@ def _problems(
         yield "slower"
     elif worst > max(_HIDDEN_SLOWDOWN, 1 + max_slowdown):
         yield f"{INCONCLUSIVE}: it may be {worst:.1f}x as slow; run again, with more measure.rounds"
-    lost = []
     if old.scoring and _content(old, "data") != _content(new, "data"):
         yield f"{INCONCLUSIVE}: scored on other examples"
     elif old.scoring:
-        kept = dict.fromkeys([old.scoring.metric, new.scoring.weakest if new.scoring else ""])
-        lost = [
-            f"lost {metric}"
-            for metric in kept
-            if metric in old.metrics
-            and new.metrics.model_dump().get(metric, 0)
-            < old.metrics[metric] - abs(old.metrics[metric]) * max_loss
-        ]
-    yield from lost
+        before, after = old.metrics.model_dump(), new.metrics.model_dump()
+        for name in dict.fromkeys([old.scoring.metric, new.scoring.weakest if new.scoring else ""]):
+            if name in before and after.get(name, 0) < before[name] - abs(before[name]) * max_loss:
+                yield f"lost {name}"
     if old.meets_goal and not new.meets_goal:
         yield f"now misses its goal{': ' * bool(new.reason)}{new.reason}"
 
@@ -201,11 +193,6 @@ def _outcome(old: Result, new: Result, max_slowdown: float) -> str:
         return "within the noise"
     is_faster = ratio < 1 / (1 + max_slowdown) and _ratio_bounds(old, new)[1] < 1
     return "faster" if is_faster else "same"
-
-
-def _remarks(old: Result, new: Result) -> Iterator[str]:
-    if old.status == new.status == "ok" and _machine(old) != _machine(new):
-        yield "another machine, so timed against its baseline"
 
 
 def _ratio(old: Result, new: Result) -> float:
@@ -233,25 +220,23 @@ def markdown(changes: Sequence[Change]) -> str:
     for change in changes:
         sides = change.old, change.new
         old, new = (side and side.metrics.latency_p50_ms for side in sides)
-        scores = (
-            side and side.scoring and side.metrics.model_dump().get(side.scoring.metric)
-            for side in sides
-        )
+        scores = (_main_score(side) if side else None for side in sides)
         ratio = _ratio(change.old, change.new) if change.old and change.new and old and new else 0
-        rows.append(
-            [
-                _text(next(side.job for side in sides[::-1] if side)),
-                *(f"{ms:.4g}" if ms else "" for ms in (old, new)),
-                f"{ratio - 1:+.1%}" if ratio else "",
-                *(f"{score:.4f}" if isinstance(score, float) else "" for score in scores),
-                f"**{_text(change.verdict)}**" if change.regressed else _text(change.verdict),
-            ]
-        )
+        row = [_text(next(side.job for side in sides[::-1] if side))]
+        row += [f"{ms:.4g}" if ms else "" for ms in (old, new)]
+        row += [f"{ratio - 1:+.1%}" if ratio else ""]
+        row += ["" if score is None else f"{score:.4f}" for score in scores]
+        verdict = _text(change.verdict)
+        rows.append([*row, f"**{verdict}**" if change.regressed else verdict])
     unjudged = sum(change.verdict.startswith(INCONCLUSIVE) for change in changes)
     count = sum(change.regressed for change in changes) - unjudged
     summary = f"{count or 'No'} regression{'' if count == 1 else 's'}"
     summary += f", and {unjudged} {INCONCLUSIVE}." if unjudged else "."
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", summary])
+
+
+def _main_score(result: Result) -> float | None:
+    return result.metrics.model_dump().get(result.scoring.metric) if result.scoring else None
 
 
 def _text(text: str) -> str:

@@ -12,7 +12,7 @@ from infersweep.manifest import Mlflow
 from infersweep.report.page import write_page
 from infersweep.report.table import rows
 from infersweep.results.records import PAGE, TABLE, read_results, write_result
-from infersweep.results.verdict import Verdict, judge, succeeded
+from infersweep.results.verdict import Verdict, judge
 from infersweep.workers.pool import Call, Unimported, Workers
 
 if TYPE_CHECKING:
@@ -42,26 +42,16 @@ class Tracked(NamedTuple):
 
 def check_store(store: Mlflow, workers: Workers) -> str:
     """Raises InputError if the sweep could never be logged. A store that is down may come back."""
-    check = mlflow_store.check_experiment
-    call = Call.of("mlflow", check, uri=store.tracking_uri, name=store.experiment)
+    call = Call.of("mlflow", mlflow_store.check_experiment, store=store)
     return _ask(call, workers, _SECONDS_TO_CHECK).error
 
 
 def track(
     store: Mlflow, workers: Workers, folder: Path, verdicts: list[Verdict], whole: bool
 ) -> Tracked:
-    """The results are on disk even if this fails."""
-    status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
-    call = Call.of(
-        "mlflow",
-        mlflow_store.log_sweep,
-        uri=store.tracking_uri,
-        name=store.experiment,
-        folder=folder,
-        verdicts=verdicts,
-        status=status,
-        with_models=store.log_model and whole,
-    )
+    """Logs to MLflow. If that fails, the results are still on disk."""
+    log = mlflow_store.log_sweep
+    call = Call.of("mlflow", log, store=store, folder=folder, verdicts=verdicts, whole=whole)
     return _ask(call, workers, _SECONDS_TO_LOG)
 
 

@@ -21,10 +21,9 @@ def join(sweeps: Sequence[Path]) -> tuple[list[Verdict], dict[str, Path]]:
             kind = result.cohort, result.goal, baseline.variant, *map(facts.get, ("model", "data"))
             key = kind, tuple(facts.get("instruction_sets", ()))
             own = prefix + result.baseline
-            # Cohorts of one sweep stay apart, whatever it was that parted them.
-            shared = (
-                first_baselines.setdefault(key, own) if met.setdefault(key, own) == own else own
-            )
+            # Cohorts of one sweep stay apart, whichever setting separated them.
+            is_first = met.setdefault(key, own) == own
+            shared = first_baselines.setdefault(key, own) if is_first else own
             joined.append(result.replace(job=prefix + result.job, baseline=shared))
             folders[prefix + result.job] = sweep / result.job
     return judge(joined), folders

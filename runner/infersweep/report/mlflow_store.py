@@ -19,16 +19,17 @@ from mlflow.entities import Metric, Param, RunTag
 from infersweep.base.digests import digest
 from infersweep.base.turns import machine_turn
 from infersweep.errors import InputError
-from infersweep.manifest import flatten
+from infersweep.manifest import Mlflow, flatten
 from infersweep.results.records import PAGE, RESULT, TABLE, Result, read_sweep
-from infersweep.results.verdict import Verdict
+from infersweep.results.verdict import Verdict, succeeded
 
 _MAX_VALUE = 5000  # MLflow's limit is higher; the artifact holds the whole manifest
 _SWEEP, _JOB, _LOGGED = "infersweep.sweep", "infersweep.job", "infersweep.logged"
 _MODEL, _LOADER = "model_uri", "infersweep_pyfunc_2"  # numbered, as a process imports it once
 
 
-def open_experiment(uri: str, name: str) -> tuple[Any, str]:
+def open_experiment(store: Mlflow) -> tuple[Any, str]:
+    uri, name = store.tracking_uri, store.experiment
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits for minutes
     # MLflow's first set-up of a database races. A server has done its own, and may never answer.
     is_server, kind = uri.startswith(("http", "databricks")), digest(uri.partition(":")[0])[:8]
@@ -52,7 +53,7 @@ def open_experiment(uri: str, name: str) -> tuple[Any, str]:
 
 
 def _create_whole(uri: str) -> None:
-    """A new SQLite store appears at once: one that was killed while it was set up stays broken."""
+    """Creates a SQLite store atomically, since a kill during MLflow's set-up would break it."""
     file = Path(uri.removeprefix("sqlite:///"))
     if uri.startswith("sqlite:///") and "?" not in uri and not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -63,31 +64,23 @@ def _create_whole(uri: str) -> None:
         draft.rename(file)
 
 
-def check_experiment(*, uri: str, name: str) -> list[str]:
+def check_experiment(store: Mlflow) -> list[str]:
     """Logs no models, and so gives no addresses."""
     # A server that does not answer must not hold up the jobs.
     os.environ.update(MLFLOW_HTTP_REQUEST_TIMEOUT="10", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
-    open_experiment(uri, name)
+    open_experiment(store)
     return []
 
 
-def log_sweep(
-    *,
-    uri: str,
-    name: str,
-    folder: Path,
-    verdicts: Sequence[Verdict],
-    status: str,
-    with_models: bool,
-) -> list[str]:
-    """Gives the addresses of the models."""
-    client, experiment = open_experiment(uri, name)
+def log_sweep(store: Mlflow, folder: Path, verdicts: Sequence[Verdict], whole: bool) -> list[str]:
+    """Gives the addresses of the models that it logged. A sweep that was stopped is not `whole`."""
+    client, experiment = open_experiment(store)
+    status = "KILLED" if not whole else "FINISHED" if succeeded(verdicts) else "FAILED"
     sweep = read_sweep(folder).id
     earlier: dict[str, Any] = {}
     token = None
-    while page := client.search_runs(
-        [experiment], f"tags.`{_SWEEP}` = '{sweep}'", page_token=token
-    ):
+    query = f"tags.`{_SWEEP}` = '{sweep}'"
+    while page := client.search_runs([experiment], query, page_token=token):
         earlier |= {run.data.tags[_JOB]: run for run in page}
         if not (token := page.token):
             break
@@ -104,7 +97,7 @@ def log_sweep(
         for result in results:
             run = open_run(result.job, result.job, {"mlflow.parentRunId": parent})
             _log_job(client, run, result, folder / result.job)
-            if with_models and result.recommended and result.serves:
+            if store.log_model and whole and result.recommended and result.serves:
                 winners.append((run, folder / result.job))
         # MLflow renders the description as Markdown; indented, users' text stays text.
         lines = [f"    {line}" for v in verdicts for line in (v.advice, *v.caveats)]
@@ -130,7 +123,7 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     manifest = {key: value for key, value in manifest.items() if key != "reference"}
     parameters = dict(flatten(manifest)) | result.settings()
     if result.status != "ok" and (result.host or not result.environment):
-        for key in ("cpu", "threads", "measure.threads"):  # final, and a rerun may go elsewhere
+        for key in ("cpu", "threads", "measure.threads"):  # these cannot change once logged
             parameters.pop(key, None)
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
     tags |= {"host": result.host} if result.host else {}
@@ -143,17 +136,12 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
         metrics += [Metric(name, value, now, step) for step, value in points]
     lasts = {metric.key: metric.value for metric in metrics}  # a second try must not repeat them
     status = "FINISHED" if result.status in ("ok", "unsupported") else "FAILED"
+    new = [metric for metric in metrics if run.data.metrics.get(metric.key) != lasts[metric.key]]
+    unlogged = {key: value for key, value in parameters.items() if key not in run.data.params}
+    params = [Param(key, str(value)[:_MAX_VALUE]) for key, value in unlogged.items()]
+    run_tags = [RunTag(key, str(value)[:_MAX_VALUE]) for key, value in tags.items()]
     try:
-        client.log_batch(
-            run_id,
-            [metric for metric in metrics if run.data.metrics.get(metric.key) != lasts[metric.key]],
-            [
-                Param(key, str(value)[:_MAX_VALUE])
-                for key, value in parameters.items()
-                if key not in run.data.params
-            ],
-            [RunTag(key, str(value)[:_MAX_VALUE]) for key, value in tags.items()],
-        )
+        client.log_batch(run_id, new, params, run_tags)
         for name in ("manifest.yaml", RESULT, "job.log"):
             client.log_artifact(run_id, folder / name)
         for table in folder.glob("profiling/*.csv"):
@@ -164,7 +152,7 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
 
 
 def _log_model(client: Any, run: Any, folder: Path) -> str:
-    """Its export, which `mlflow.pyfunc.load_model("runs:/RUN_ID/model")` opens."""
+    """Logs a job's export, for `mlflow.pyfunc.load_model("runs:/RUN_ID/model")`."""
     if _MODEL in run.data.tags:
         return str(run.data.tags[_MODEL])
     from infersweep import shipping  # most sweeps log no model

@@ -1,8 +1,8 @@
-"""Fills the page's template."""
+"""Writes report.html: one self-contained page with the verdicts, tables and charts."""
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -14,18 +14,18 @@ from infersweep.base.files import near, write_whole
 from infersweep.errors import InputError
 from infersweep.report import table
 from infersweep.report.charts import cohort_charts, shape_charts
-from infersweep.results.records import CHANGED
+from infersweep.results.records import CHANGED, Result
 from infersweep.results.verdict import Verdict
 
 _MOST_CHANGED, _MOST_SHOWN, _LONGEST_SHOWN = 8, 20, 300
-_SIGN = b"<title>infersweep: "
+_OUR_TITLE = b"<title>infersweep: "
 
 
 def write_page(
     path: Path, verdicts: Sequence[Verdict], folders: Mapping[str, Path], with_examples: bool
 ) -> None:
-    """People send the page on, so without `with_examples` it holds nothing of their data."""
-    if path.exists() and _SIGN not in path.read_bytes()[:1000]:
+    """People forward the page, so without `with_examples` it holds none of their data."""
+    if path.exists() and _OUR_TITLE not in path.read_bytes()[:1000]:
         raise InputError(f"{path} is in the way: infersweep did not write it. Move it away.")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
@@ -45,24 +45,21 @@ def _cohort(verdict: Verdict, folders: Mapping[str, Path], with_examples: bool) 
     results = table.ranked(verdict.results)
     files = {r.job: folders[r.job] / "benchmark" / CHANGED for r in results}
     changed = (_changed(job, file, with_examples) for job, file in files.items() if file.exists())
+    export = near(folders[winner.job]) if winner and winner.serves else None
     return {
         "title": table.title(results[0]),
         "verdict": verdict,
-        "command": winner
-        and winner.serves
-        and shlex.join(["infersweep", "export", near(folders[winner.job]), "exported"]),
+        "command": export and shlex.join(["infersweep", "export", export, "exported"]),
         "columns": list(columns),
-        "rows": [
-            {
-                "result": result,
-                "word": table.word(result),
-                "cells": [table.cell(template, result) for template in columns.values()],
-            }
-            for result in results
-        ],
+        "rows": [_row(result, columns.values()) for result in results],
         "charts": list(cohort_charts(verdict, folders)),
         "changed": list(islice((one for one in changed if one["count"]), _MOST_CHANGED)),
     }
+
+
+def _row(result: Result, templates: Iterable[str]) -> dict[str, Any]:
+    cells = [table.cell(template, result) for template in templates]
+    return {"result": result, "word": table.word(result), "cells": cells}
 
 
 def _changed(job: str, file: Path, with_examples: bool) -> dict[str, Any]:

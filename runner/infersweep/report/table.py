@@ -75,7 +75,7 @@ def columns(results: Sequence[Result]) -> dict[str, str]:
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
-    """By speedup, which holds across machines."""
+    """Sorts by speedup, which is comparable across machines."""
     return sorted(results, key=lambda r: (-r.metrics.speedup, r.metrics.latency_p50_ms or math.inf))
 
 

@@ -5,15 +5,16 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import model_validator
 
 from infersweep.base.digests import hash_file
 from infersweep.base.files import locked, write_whole
 from infersweep.errors import InputError, Status
-from infersweep.manifest import Goal, R, Record
+from infersweep.manifest import Goal, Manifest, R, Record
 from infersweep.results.measurements import Measurements
+from infersweep.steps import Curves
 
 FORMAT_VERSION = 2
 PAGE, TABLE, LAUNCHER_LOGS = "report.html", "results.csv", "launcher"
@@ -42,6 +43,12 @@ class Variant(Record):
     precision: str
     tuning_trials: int = 0
 
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        names = {"backend": manifest.backend.name, "quantization": manifest.quantization.name}
+        others = manifest.model_dump(include={"optimization", "precision"})
+        return cls(**names, **others, tuning_trials=manifest.tuning.trials)
+
 
 class Scoring(Record):
     metric: str
@@ -49,11 +56,11 @@ class Scoring(Record):
     """The metric that the job keeps least of, and that its `retention` is therefore about."""
     examples: int
     chance: float
-    """The main metric of a guess."""
+    """The main metric that guessing would reach."""
     variance: float | None = None
-    """Of that, for one example. By default it is a coin's."""
+    """The variance of a guess's score on one example. By default it is that of a coin flip."""
     median_length: float | None
-    padded: bool
+    padded: bool = False
     """Whether short examples are padded to a fixed length, at a cost that the timing hides."""
 
 
@@ -73,18 +80,18 @@ class Result(Record):
     status: Status
     reason: str = ""
     metrics: Measurements = Measurements()
-    curves: dict[str, list[tuple[int, float]]] = {}
+    curves: Curves = {}
     round_medians_ms: tuple[float, ...] = ()
     host: str = ""
     """The machine that timed it, if its sweep ran on several."""
     busy: float = 0
     """The share of a core that other processes took while it was timed."""
     round_handovers_us: tuple[float, ...] = ()
-    """What it took in each round to pass 256 kB between its cores; 0 if that changed meanwhile."""
+    """For each round, the time to pass 256 kB between its cores; 0 if it changed in the round."""
     scoring: Scoring | None = None
     risk: str = ""
     doubt: str = ""
-    """Why its time supports no recommendation, if it does not."""
+    """Why its latency cannot support a recommendation. Empty if it can."""
     notes: tuple[str, ...] = ()
     environment: dict[str, Any] = {}
     files: dict[str, str] = {}
@@ -120,14 +127,17 @@ class Sweep(Record):
     format_version: int = FORMAT_VERSION
     id: str
     jobs: dict[str, str]
-    """The identity of each job, by name. One that no plan holds has none."""
+    """The identity of each job, by name. It is empty for a baseline that a cluster's node added."""
 
 
 @contextmanager
 def claimed(
     folder: Path, jobs: Mapping[str, str], is_part: bool = False, continues: bool = False
 ) -> Iterator[None]:
-    """A folder holds one sweep, which may come back to finish. A search comes in parts."""
+    """Locks a folder for a sweep, and refuses it if it holds a different one.
+
+    A search gives its jobs a batch at a time (`is_part`), and each later batch `continues` it.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -169,10 +179,9 @@ def read_sweep(folder: Path) -> Sweep:
 
 
 def read_results(sweep_folder: Path) -> list[Result]:
-    """Of the jobs that have finished."""
-    return list(
-        filter(None, (read_result(sweep_folder / job) for job in read_sweep(sweep_folder).jobs))
-    )
+    """Reads the results of the jobs that have finished."""
+    results = (read_result(sweep_folder / job) for job in read_sweep(sweep_folder).jobs)
+    return [result for result in results if result]
 
 
 def result_file(job_folder: Path) -> Path:
@@ -189,7 +198,7 @@ def is_timed(job_folder: Path) -> bool:
 
 
 def can_be_kept(job_folder: Path) -> bool:
-    """Whether a job is timed and still has its files. If some are gone, so is its result now."""
+    """Whether a job is timed and still has its files. If any is gone, this deletes its result."""
     if not ((result := read_result(job_folder)) and result.timed):
         return False
     present = [name for name in result.files if (job_folder / name).exists()]

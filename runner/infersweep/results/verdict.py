@@ -46,7 +46,10 @@ def succeeded(verdicts: Sequence[Verdict]) -> bool:
 
 
 def cost(result: Result | None) -> float:
-    """Its share of the baseline's time. A miss costs more than any hit, and a failure the most."""
+    """What a sweeper minimises: a job's share of the baseline's time, if it meets the goal.
+
+    A job that misses the goal costs more than any that meets it, and a failed job costs the most.
+    """
     if not result or not result.timed:
         return 3 * _WORST_HIT
     if any(_shortfalls(result)):
@@ -76,20 +79,19 @@ def _judge_cohort(cohort: list[Result]) -> Verdict:
             "not their milliseconds."
         )
     if not ranked:
-        return Verdict(
-            results, f"Nothing is recommended: {doubt or 'no job meets the goal.'}", notes
-        )
+        why = doubt or "no job meets the goal."
+        return Verdict(results, f"Nothing is recommended: {why}", notes)
     winner = ranked[0]
     results = [result.replace(recommended=result is winner) for result in results]
     return Verdict(results, _advice(winner), [*_caveats(ranked), *notes])
 
 
 def _doubt(baseline: Result | None, cohort: Sequence[Result]) -> str:
-    """Why the cohort's yardstick cannot be trusted, if it cannot."""
+    """Says why the cohort's baseline cannot be trusted. Empty if it can."""
     if not baseline or baseline.status != "ok":
         if not any(result.status == "ok" for result in cohort):
             return "no job ran."
-        return "the baseline did not run. Mend it, or name another with baseline=BACKEND."
+        return "the baseline did not run. Fix it, or name another with baseline=BACKEND."
     if baseline.doubt:
         return baseline.doubt
     if not (scoring := baseline.scoring) or scoring.metric == "agreement":
@@ -140,10 +142,8 @@ def _advice(winner: Result) -> str:
 
 def _of_weakest(result: Result) -> str:
     """Says what `retention` is about, if that is not the main metric."""
-    scoring = result.scoring
-    if not scoring or scoring.weakest in ("", scoring.metric):
-        return ""
-    return " of its macro F1"
+    is_main = not result.scoring or result.scoring.weakest in ("", result.scoring.metric)
+    return "" if is_main else " of its macro F1"
 
 
 def _caveats(ranked: Sequence[Result]) -> Iterator[str]:

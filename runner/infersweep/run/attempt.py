@@ -16,7 +16,6 @@ from infersweep.base.digests import library_version
 from infersweep.base.progress import Progress
 from infersweep.bench.sessions import Round
 from infersweep.errors import InputError, JobError, UnsupportedError
-from infersweep.manifest import Manifest
 from infersweep.model.source import Source
 from infersweep.plan.jobs import Job
 from infersweep.plan.naming import options_of
@@ -28,16 +27,6 @@ from infersweep.workers.pool import Call, Reply, Workers
 T = TypeVar("T")
 
 
-def variant_of(manifest: Manifest) -> Variant:
-    return Variant(
-        backend=manifest.backend.name,
-        optimization=manifest.optimization,
-        quantization=manifest.quantization.name,
-        precision=manifest.precision,
-        tuning_trials=manifest.tuning.trials,
-    )
-
-
 def bare_result(job: Job) -> Result:
     """What is known of a job before it runs."""
     manifest = job.manifest
@@ -46,7 +35,7 @@ def bare_result(job: Job) -> Result:
         baseline=job.baseline,
         requested=bool(job.requested_by),
         cohort=job.cohort,
-        variant=variant_of(manifest),
+        variant=Variant.of(manifest),
         options=options_of(manifest),
         lossy=job.lossy,
         serves=job.scope.serves,
@@ -79,14 +68,8 @@ class Attempt:
     @property
     def session_key(self) -> object:
         """Equal for jobs that one loaded session can serve."""
-        job = self.job
-        return self.step and (
-            self.step.digest,
-            job.backend,
-            job.task,
-            job.scope,
-            job.request.target,
-        )
+        job, built = self.job, self.step and self.step.digest
+        return built and (built, job.backend, job.task, job.scope, job.request.target)
 
     def build(self, step: Step, activity: str) -> Artifact:
         self.progress.show(self.job.name, activity)
@@ -133,6 +116,7 @@ class Attempt:
                 ratio, low, high = stats.speedup(rounds, [one.samples for one in baseline.rounds])
                 metrics |= Measurements(speedup=ratio, speedup_low=low, speedup_high=high)
             (job.folder / "benchmark" / "samples.json").write_text(json.dumps({"rounds_s": rounds}))
+        data_notes = job.examples.notes if job.examples else ()
         result = bare_result(job).replace(
             status=self.error.status if self.error else "ok",
             reason=str(self.error or ""),
@@ -144,11 +128,7 @@ class Attempt:
             scoring=self.scoring,
             risk=self.facts.risk,
             doubt=job.task.doubt(job.shapes),
-            notes=(
-                *self.facts.notes,
-                *job.task.notes(),
-                *(job.examples.notes if job.examples else ()),
-            ),
+            notes=(*self.facts.notes, *job.task.notes(), *data_notes),
             files=self.files,
             environment=self._environment(),
         )

@@ -49,15 +49,9 @@ def measure(attempts: Sequence[Attempt], progress: Progress) -> None:
 
 def _time(group: Sequence[Attempt], number: int) -> None:
     first, job = group[0], group[0].job
-    call = Call.of(
-        job.backend.worker,
-        time_round,
-        artifact=job.request.folder,
-        target=job.request.target,
-        scope=job.scope,
-        task=job.task,
-        parts=[_part(attempt.job, number) for attempt in group],
-    )
+    parts = [_part(attempt.job, number) for attempt in group]
+    arguments = job.request.folder, job.request.target, job.scope, job.task, parts
+    call = Call.of(job.backend.worker, time_round, *arguments)
     imports = job.request.target.imports + [job.task.pipeline_import] * job.scope.times_examples
     with first.guarded():
         rounds = first.call(replace(call, imports=imports, alone=True), sharing=group).value

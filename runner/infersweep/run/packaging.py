@@ -1,4 +1,4 @@
-"""Saves what a job's artifact needs in order to answer: its tokenizer or processor, and a guide."""
+"""Saves what a job's artifact needs in order to answer: its tokenizer and pipeline.json."""
 
 import json
 import shutil

@@ -14,21 +14,19 @@ from infersweep.base.digests import hash_file
 from infersweep.base.files import write_whole
 from infersweep.base.progress import Progress
 from infersweep.bench import scoring, sessions
-from infersweep.bench.sessions import PREDICTIONS
-from infersweep.cache import copy_files, is_built, link_files
+from infersweep.cache import is_built, link_files
 from infersweep.errors import InfersweepError, JobError
 from infersweep.manifest import PLACES
 from infersweep.plan.jobs import Job
 from infersweep.plan.refusals import plan_build
 from infersweep.results.measurements import Measurements
-from infersweep.results.records import CHANGED, PIPELINE, SCORING, Scoring
+from infersweep.results.records import CHANGED, PIPELINE, SCORING, Scoring, Variant
 from infersweep.run import verify
-from infersweep.run.attempt import Attempt, variant_of
+from infersweep.run.attempt import Attempt
 from infersweep.run.packaging import describe_pipeline
-from infersweep.run.session_steps import scoring_step
 from infersweep.serving.pipeline import ANY_SIZE
-from infersweep.serving.tensors import format_shapes
-from infersweep.steps import Step
+from infersweep.serving.tensors import Shapes, format_shapes
+from infersweep.steps import Facts, Step
 from infersweep.workers.pool import Call, Import, Workers
 
 LOG = "job.log"
@@ -47,9 +45,9 @@ def begin(job: Job, workers: Workers, progress: Progress) -> Attempt:
 
 
 def preload(jobs: Sequence[Job], workers: Workers) -> None:
-    """Imports what will be needed, while the checks and the first builds leave a core idle."""
+    """Has the workers import what they will need, while the first builds leave a core idle."""
     needed: dict[str, list[str]] = defaultdict(list)
-    for job in {variant_of(job.manifest): job for job in jobs}.values():
+    for job in {Variant.of(job.manifest): job for job in jobs}.values():
         with suppress(JobError):
             last = plan_build(job.request)
             for step in last.chain() if not is_built(last, job.manifest.cache_dir) else ():
@@ -62,7 +60,7 @@ def preload(jobs: Sequence[Job], workers: Workers) -> None:
 
 
 def start_early(job: Job, workers: Workers, progress: Progress) -> None:
-    """Builds its first step, such as the export, into the cache while the input is being checked.
+    """Builds a job's first step, such as the export, while the input is still being checked.
 
     Should that fail, the job tries again, with its own log.
     """
@@ -74,7 +72,7 @@ def start_early(job: Job, workers: Workers, progress: Progress) -> None:
 
 def write_manifest(job: Job) -> None:
     (job.folder / "benchmark").mkdir(parents=True, exist_ok=True)
-    _save(job.manifest.model_dump(mode="json", exclude=PLACES), job.folder / "manifest.yaml")
+    _save_manifest(job, "manifest.yaml")
     (job.folder / LOG).touch()
 
 
@@ -85,98 +83,76 @@ def make_folder(job: Job) -> None:
         write_whole(job.request.folder / name, text)
 
 
-def _save(manifest: dict[str, object], path: Path) -> None:
-    path.write_bytes(
-        yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True, encoding="utf-8")
-    )
+def _save_manifest(job: Job, name: str, **changes: object) -> None:
+    values = job.manifest.model_dump(mode="json", exclude=PLACES) | changes
+    write_whole(job.folder / name, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 
 def build(attempt: Attempt, twin: Attempt | None = None) -> None:
     """`twin` is a job of this sweep that already has the same artifact."""
     assert attempt.step
     job, artifact = attempt.job, attempt.build(attempt.step, "building")
-    if not attempt.kept:  # else its folder holds what it was scored with
+    if not attempt.kept:  # a kept job's folder already holds the files that were scored
         if twin and not twin.kept:
             link_files(twin.job.request.folder, job.request.folder)
-        else:
-            copy_files(artifact.folder, job.request.folder)
+        else:  # through a link, saving over a file in the sweep's folder would change the cache
+            link_files(artifact.folder, job.request.folder, copy=True)
         attempt.files = {f"convert/{name}": own for name, own in artifact.hashes.items()}
         if job.scope.serves:
             described = describe_pipeline(job, artifact.facts)
             attempt.files |= {f"{PIPELINE}/{file.name}": hash_file(file) for file in described}
     if chosen := artifact.facts.chosen:
-        manifest = attempt.job.manifest.model_dump(mode="json", exclude=PLACES)
-        _save(manifest | chosen, attempt.job.folder / "winner.yaml")
-    attempt.facts = artifact.facts
-    attempt.metrics |= artifact.facts.metrics
-    attempt.metrics |= Measurements(
-        model_size_mb=artifact.size_bytes / 1e6, build_s=artifact.seconds
-    )
+        _save_manifest(job, "winner.yaml", **chosen)
+    cost = Measurements(model_size_mb=artifact.size_bytes / 1e6, build_s=artifact.seconds)
+    attempt.facts, attempt.metrics = artifact.facts, cost | artifact.facts.metrics
 
 
 def check(attempts: Sequence[Attempt]) -> None:
     """Checks jobs that share an artifact and its gears, once for them all."""
-    first, checks = attempts[0], dict[str, verify.Checked]()
+    first, checks = attempts[0], list[tuple[Shapes, Facts, scoring.Check]]()
     assert first.step
     with first.guarded():
-        checks.update(verify.check_shapes(first, first.step))
+        checks.extend(verify.check_shapes(first, first.step))
     error = first.error
-    for wrong, error in [(shape, one.error) for shape, one in checks.items() if one.error][:1]:
+    for shapes, error in [(shapes, found.error) for shapes, _, found in checks if found.error][:1]:
         if len(first.job.fixed_gears) > 1:
-            error = type(error)(f"At its gear {wrong}: {error}")
-        elif wrong != format_shapes(first.job.shapes):
-            error = type(error)(f"At {wrong}, which it would serve too: {error}")
+            error = type(error)(f"At its gear {format_shapes(shapes)}: {error}")
+        elif shapes != first.job.shapes:
+            error = type(error)(f"At {format_shapes(shapes)}, which it would serve too: {error}")
+    checks.sort(key=lambda one: one[2].distances.output_max_abs_diff)  # so the worst is reported
     for attempt in attempts:
         attempt.error = error
-        timed = [checks[s] for s in map(format_shapes, attempt.job.timed_shapes) if s in checks]
-        for one in sorted(
-            timed, key=lambda one: one.metrics.output_max_abs_diff
-        ):  # the worst stays
-            attempt.facts, attempt.metrics = (
-                attempt.facts.then(one.facts),
-                attempt.metrics | one.metrics,
-            )
+        for shapes, facts, found in checks:
+            if shapes in attempt.job.timed_shapes:
+                attempt.facts = attempt.facts.then(facts)
+                attempt.metrics |= found.distances | facts.metrics
 
 
 def score(attempt: Attempt, baseline: Attempt) -> None:
-    job = attempt.job
+    job, kept_in = attempt.job, attempt.job.folder / "benchmark"
     if not (job.examples and attempt.step):
         return
-    gears = job.timed_shapes if job.fixed_gears else ()
-    scored = scoring_step(job.request, attempt.step, job.examples, gears)
-    shutil.copy(attempt.build(scored, "scoring").folder / PREDICTIONS, job.folder / "benchmark")
-    verify.check_examples(attempt, attempt.step, scored)
+    scored = verify.scoring_step(job.request, attempt.step, job.examples, job.timed_shapes)
+    shutil.copy(attempt.build(scored, "scoring").folder / sessions.PREDICTIONS, kept_in)
+    verify.check_examples(attempt, attempt.step, scored, job.examples)
     attempt.scored = scored
-    is_padded = ANY_SIZE not in scored.arguments["setup"].gears[0][1:2]
-    step = Step.of(
-        job.backend.worker,
-        scoring.against_baseline,
-        ours=scored.folder,
-        baseline=baseline.scored.folder if baseline.scored else None,
-        task=job.task,
-        examples=job.examples,
-        lossy=job.lossy,
-        padded=is_padded and not job.scope.times_examples,
-    )
+    theirs = baseline.scored.folder if baseline.scored else None
+    arguments = scored.folder, theirs, job.task, job.examples, job.lossy
+    step = Step.of(job.backend.worker, scoring.against_baseline, *arguments)
     compared = attempt.build(step, "scoring")
     attempt.metrics |= compared.facts.metrics
-    attempt.scoring = Scoring.model_validate_json((compared.folder / SCORING).read_bytes())
-    if baseline.scored:
-        shutil.copy(compared.folder / CHANGED, job.folder / "benchmark")
+    how = Scoring.model_validate_json((compared.folder / SCORING).read_bytes())
+    has_one_length = ANY_SIZE not in scored.arguments["setup"].gears[0][1:2]
+    is_padded = bool(how.median_length) and has_one_length and not job.scope.times_examples
+    attempt.scoring = how.replace(padded=is_padded)
+    if theirs:
+        shutil.copy(compared.folder / CHANGED, kept_in)
 
 
 def profile(attempt: Attempt) -> None:
-    job = attempt.job
-    if job.manifest.profile and job.backend.profiler and not attempt.kept:
-        call = Call.of(
-            job.backend.worker,
-            sessions.profile,
-            out=job.folder / "profiling",
-            artifact=job.request.folder,
-            profiler=job.backend.profiler,
-            target=job.request.target,
-            task=job.task,
-            shapes=job.shapes,
-        )
+    job, request, profiler = attempt.job, attempt.job.request, attempt.job.backend.profiler
+    if job.manifest.profile and profiler and not attempt.kept:
+        arguments = request.folder, profiler, request.target, job.task, job.shapes
+        call = Call.of(job.backend.worker, sessions.profile, job.folder / "profiling", *arguments)
         attempt.progress.show(job.name, "profiling")
-        attempt.call(replace(call, imports=[Import(job.backend.profiler)], alone=True))
+        attempt.call(replace(call, imports=[Import(profiler)], alone=True))

@@ -38,11 +38,8 @@ def run(
     also_check: Callable[[], None] = lambda: None,
 ) -> None:
     """Bad input raises InputError before `claim` is entered. A later error fails one job."""
-    with (
-        cache.in_use(jobs[0].manifest.cache_dir),
-        ThreadPool(_at_once(jobs)) as pool,
-        ThreadPool(2) as aside,
-    ):
+    in_use = cache.in_use(jobs[0].manifest.cache_dir)
+    with in_use, ThreadPool(_at_once(jobs)) as pool, ThreadPool(2) as aside:
         also_checked = aside.apply_async(also_check)
         aside.apply_async(prepare.start_early, [jobs[-1], workers, progress])
         prepare.preload(jobs, workers)
@@ -73,18 +70,16 @@ def run(
 
 
 def _build_all(attempts: Sequence[Attempt], pool: ThreadPool, progress: Progress) -> None:
-    """Jobs with an artifact of their own go first, so that none waits for another's build."""
+    """Builds each distinct artifact first, so that no job takes a thread only to wait for one."""
     firsts = {attempt.step and attempt.step.digest: attempt for attempt in attempts[::-1]}
-    leaders = set(firsts.values())
-    for attempt in pool.imap(
-        lambda a: _advance(a, prepare.build), [a for a in attempts if a in leaders]
-    ):
+    leaders = [a for a in attempts if firsts[a.step and a.step.digest] is a]
+    for attempt in pool.imap(lambda leader: _advance(leader, prepare.build), leaders):
         if not attempt.error:
             progress.done(attempt.job.name, "built")
     for attempt in attempts:
-        if attempt not in leaders and attempt.step:
-            attempt.error = firsts[attempt.step.digest].error
-            _advance(attempt, partial(prepare.build, twin=firsts[attempt.step.digest]))
+        if attempt.step and (twin := firsts[attempt.step.digest]) is not attempt:
+            attempt.error = twin.error
+            _advance(attempt, partial(prepare.build, twin=twin))
     sharing: dict[object, list[Attempt]] = defaultdict(list)
     for attempt in attempts:
         if not attempt.error:

@@ -1,4 +1,4 @@
-"""A build copies its weights many times, and in fresh pages a copy is mostly page faults."""
+"""Tunes malloc for builds. They copy weights often, and fresh pages make that mostly faults."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""The process behind a worker name. It pays for imports once, and forks afresh for each call."""
+"""A worker's long-lived process. It imports each library once, and forks for every call."""
 
 import gc
 import os
@@ -81,7 +81,7 @@ def _die_with(descriptor: int) -> None:
 
 
 def _redirect_output(log: Path) -> None:
-    """At the descriptors, since native libraries write past sys.stdout."""
+    """Redirects the file descriptors, since native libraries bypass sys.stdout."""
     with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError):  # the last log's disk may be full

@@ -1,4 +1,4 @@
-"""Runs a function in a forked child, so that whatever it does costs only its result."""
+"""Runs a function in a forked child, so that a crash or a hang cannot harm the caller."""
 
 import faulthandler
 import multiprocessing
@@ -85,4 +85,4 @@ def _cause_of_death(code: int) -> str:
     if code == -signal.SIGKILL:
         return "The worker was killed, most likely for want of memory."
     how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    return f"The worker {how}; job.log has its last words."
+    return f"The worker {how}; see the end of job.log."

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from inspect import signature
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,18 +56,21 @@ class Call(Generic[T]):
     arguments: Mapping[str, Any]
     imports: Sequence[Import] = ()
     alone: bool = False
-    """Nothing else of ours may run meanwhile."""
+    """Whether all other work of infersweep on this machine must wait for it."""
     endless: bool = False
-    """The job's time limit does not apply."""
+    """Whether it is exempt from the job's time limit."""
     measures: bool = True
-    """Its time or memory is a result, so it gets the allocator that any process has."""
+    """Whether its time or memory is reported, so that it must run with the usual allocator."""
     takes_turn: bool = True
     """False for a call that waits on the network, and so must hold up no one's timing."""
 
     @staticmethod
-    def of(worker: str, function: Callable[P, T], /, *_: P.args, **given: P.kwargs) -> "Call[T]":
-        """A call whose keyword arguments and result mypy checks."""
-        return Call(worker, f"{function.__module__}:{function.__name__}", given)
+    def of(
+        worker: str, function: Callable[P, T], /, *given: P.args, **named: P.kwargs
+    ) -> "Call[T]":
+        """Makes a call whose arguments and result mypy checks."""
+        arguments = signature(function).bind(*given, **named).arguments if given else named
+        return Call(worker, f"{function.__module__}:{function.__name__}", arguments)
 
 
 class Unimported:
@@ -79,8 +83,7 @@ class Unimported:
         return SimpleNamespace(__module__=self._module, __name__=name)
 
 
-@dataclass(frozen=True)
-class Reply(Generic[T]):
+class Reply(NamedTuple, Generic[T]):
     value: T
     seconds: float
 
@@ -170,7 +173,7 @@ def _ask(
                 if report:
                     report(*content)
     except (EOFError, ConnectionError):
-        raise JobError(f"The {call.worker} worker died; job.log has its last words.") from None
+        raise JobError(f"The {call.worker} worker died; see the end of job.log.") from None
     raise TimedOutError(f"Out of time in {call.function}. Raise `timeout` to allow more.")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from infersweep.backend.targets import Metered
 from infersweep.base.stats import Rounds
@@ -13,28 +13,15 @@ from infersweep.model.source import Source
 from infersweep.serving.pipeline import Setup
 from infersweep.serving.tensors import Arrays, Shape, Shapes, feed_for
 from infersweep.serving.timing import Regimen
+from infersweep.steps import Curves
 from infersweep.tasks import task_for
 from infersweep.tasks.base import Examples, Task
 from infersweep.tasks.comparator import mismatch
 
-Curves = dict[str, list[tuple[int, float]]]
+Run = Callable[[Arrays], Arrays]
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A loaded model that has just run the task's samples."""
-
-    run: Callable[[Arrays], Arrays]
-    task: Task
-    shapes: Shapes
-    fixed: bool
-    """Whether its artifact takes only these shapes."""
-    samples: Sequence[Arrays]
-    outputs: Sequence[Arrays]
-
-
-@dataclass(frozen=True)
-class RoundPart:
+class RoundPart(NamedTuple):
     """What a worker needs to time one job in one round."""
 
     number: int
@@ -68,15 +55,17 @@ class Scope:
     def timed_examples(self, task: Task, shapes: Shapes, examples: Examples | None) -> list[Any]:
         return []
 
-    def check(self, out: Path, probe: Probe) -> None:
-        """Records what padding does to the outputs, and whether they vary from call to call."""
-        if unpadded := probe.task.unpadded_sample(probe.shapes):
-            outputs = probe.outputs[-1] if probe.fixed else probe.run(unpadded)
-            record(out, outputs, padded=probe.fixed)
-        if mismatch([(probe.run(probe.samples[0]), probe.outputs[0])], probe.task.tolerance):
-            (out / VARIES).touch()
+    def check(
+        self, out: Path, run: Run, task: Task, shapes: Shapes, outputs: list[Arrays], fixed: bool
+    ) -> Curves:
+        """Follows the samples that gave `outputs`. A `fixed` artifact takes no other shapes.
 
-    def checked_curves(self, outputs: Sequence[Arrays]) -> Curves:
+        It records what padding does to the outputs, and whether they vary from call to call.
+        """
+        if unpadded := task.unpadded_sample(shapes):
+            record(out, outputs[-1] if fixed else run(unpadded), padded=fixed)
+        if mismatch([(run(task.samples(shapes)[0]), outputs[0])], task.tolerance):
+            (out / VARIES).touch()
         return {}
 
     def timed_curves(self, rounds: Rounds) -> Curves:

@@ -1,16 +1,16 @@
 """Times one step of fine-tuning. Its sessions take a labelled batch, learn, and give a `loss`."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 from infersweep.base.stats import Rounds
-from infersweep.bench.scopes.model import Curves, Probe, Scope
+from infersweep.bench.scopes.model import Run, Scope
 from infersweep.manifest import Dataset, Model
 from infersweep.model.source import Source
-from infersweep.serving.tensors import Arrays
+from infersweep.serving.tensors import Arrays, Shapes
+from infersweep.steps import Curves
 from infersweep.tasks.base import Task
 from infersweep.tasks.training import TextTraining
 
@@ -25,10 +25,10 @@ class TrainingScope(Scope):
     def task(self, source: Source, model: Model, dataset: Dataset) -> Task:
         return TextTraining(source, model, dataset)
 
-    def check(self, out: Path, probe: Probe) -> None:
+    def check(
+        self, out: Path, run: Run, task: Task, shapes: Shapes, outputs: list[Arrays], fixed: bool
+    ) -> Curves:
         """Each call changes the weights, so only the sequence of losses can be checked."""
-
-    def checked_curves(self, outputs: Sequence[Arrays]) -> Curves:
         steps = enumerate(float(own["loss"]) for own in outputs)
         finite = [(step, loss) for step, loss in steps if math.isfinite(loss)]
         return {"loss": finite} if finite else {}

@@ -1,4 +1,4 @@
-"""Every job was timed beside its own baseline. The sweep lists one for each kind of machine."""
+"""On a cluster each job has its own baseline. This keeps one for each kind of machine."""
 
 import shutil
 from contextlib import suppress
@@ -28,7 +28,7 @@ def collect_baseline(job: Path) -> None:
         shutil.copy(own / "benchmark/samples.json", job / "benchmark/baseline_samples.json")
     if is_taken and baseline.timed:
         shutil.rmtree(own)
-    elif not is_taken:  # else it stays, to tell why it failed on that node
+    elif not is_taken:  # else it stays in the job's folder, to show why it failed on that node
         save_measured(own, baseline.replace(job=home.name, baseline=home.name))
         shutil.rmtree(home, ignore_errors=True)
         own.rename(home)

@@ -84,7 +84,7 @@ def _collect(jobs: Sequence[Job]) -> None:
 
 
 def _fail(job: Job, baseline: Job, reason: str) -> None:
-    """It joins its baseline's cohort, since no node said where it belongs."""
+    """Records a job as failed. No node reported its CPU, so it joins its baseline's cohort."""
     known = read_result(baseline.folder)
     for one in dict.fromkeys([job] if known else [baseline, job]):
         write_manifest(one)
