@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from infersweep.base import turns
 from infersweep.base.progress import Progress
 from infersweep.compose.manifests import compose
 from infersweep.plan.expansion import plan
@@ -51,8 +52,9 @@ def cache_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def sweep(workers, cache_dir, tmp_path):
+def sweep(workers, cache_dir, tmp_path, monkeypatch):
     """Runs and finishes a sweep without MLflow. Gives the results by job name."""
+    monkeypatch.setattr(turns, "_SHARED", cache_dir)  # tests need not wait for each other's timing
 
     def run_sweep(*overrides, folder="out", quick=True):
         timing = ["measure.iterations=4", "measure.rounds=2", "measure.warmup=1"] if quick else []

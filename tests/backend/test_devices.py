@@ -31,7 +31,9 @@ no_gpu = pytest.mark.skipif(bool(this_gpu()), reason="this machine has a GPU")
 def test_with_no_gpu_it_is_unsupported_and_has_no_latency(sweep, models):
     both = "backend=pytorch,onnxruntime,tvm", "precision=fp32,fp16"
     results = sweep(f"model.source={models}/classifier", *both, "device=cuda")
-    assert [(r.status, r.metrics) for r in results.values()] == [("unsupported", {})] * 6
+    assert [(r.status, r.metrics.model_dump()) for r in results.values()] == [
+        ("unsupported", {})
+    ] * 6
     assert "no GPU" in results["onnxruntime-fp16"].reason
     assert "tvm has no device=cuda" in results["tvm"].reason
 
@@ -84,10 +86,10 @@ def test_a_staged_call_runs_the_model_on_what_was_staged(sweep, models, tmp_path
         session.staged(dict.fromkeys(session.inputs, np.full((1, 4), 999)))()
     script = """
 import sys, pathlib, numpy
-from infersweep_pytorch.training import Trainer
-trainer = Trainer(pathlib.Path(sys.argv[1]), 1)
+from infersweep_pytorch.training import PyTorchTrainer
+trainer = PyTorchTrainer(pathlib.Path(sys.argv[1]), 1)
 batch = dict.fromkeys(trainer.inputs, numpy.ones((1, 4), int)) | {"labels": numpy.ones(1, int)}
-other = Trainer(pathlib.Path(sys.argv[1]), 1)
+other = PyTorchTrainer(pathlib.Path(sys.argv[1]), 1)
 trainer.staged(batch)()
 first, second = (other.run(batch)["loss"] for _ in range(2))
 assert trainer.run(batch)["loss"] == second != first

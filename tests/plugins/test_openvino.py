@@ -21,7 +21,7 @@ def built(model, folder, *shapes):
     for part in ("converted", "job"):
         (folder / part).mkdir()
     onnx.save(model, folder / "model.onnx")
-    convert(folder / "converted", model=folder, halve=False)
+    convert(folder / "converted", model=folder, to_fp16=False)
     settings = {"gears": [{"x": shape} for shape in shapes], "precision": "fp32", "cpu": this_cpu()}
     specialise(folder / "job", model=folder / "converted", **settings)
     return OpenVinoSession(folder / "job", 1)

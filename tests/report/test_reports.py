@@ -46,7 +46,14 @@ def test_compare(saved, tmp_path, capsys, new, status, verdict):
 
 @pytest.mark.parametrize(
     ("base", "x", "handover", "status"),
-    [(1.15, 1.15, 4, 0), (2, 2, 4, 1), (1.9, 1.9, 12, 0), (1.9, 3.8, 12, 1), (0.5, 1, 1.3, 1)],
+    [
+        (1.15, 1.15, 4, 0),
+        (2, 2, 4, 1),
+        (1.7, 1.7, 12, 0),
+        (1.9, 1.9, 12, 1),
+        (1.9, 3.8, 12, 1),
+        (0.5, 1, 1.3, 1),
+    ],
 )
 def test_compare_allows_for_the_drift_that_unchanged_jobs_show(
     saved, tmp_path, base, x, handover, status

@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 import infersweep
-from infersweep.backend.recipes import Recipe
 from infersweep.base.hardware import this_cpu
 from infersweep.errors import InputError
 from infersweep.serving.tensors import RefusedError
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.outliers import tame_outliers
+from infersweep_onnxruntime.recipes import QuantizerSettings
 from infersweep_onnxruntime.session import OnnxRuntimeSession
 from support.tasks import sentences
 from support.tiny_models import graph
@@ -110,7 +110,7 @@ def test_taming_a_norms_outliers_is_exact_and_spares_int8(tmp_path, tmp_path_fac
     exact = OnnxRuntimeSession(tmp_path, 1).run(feed)["y"]
     for refined in (False, True):
         out = tmp_path_factory.mktemp("int8")
-        recipe = Recipe(refined=refined, reduce_range=True)
+        recipe = QuantizerSettings(refined=refined, reduce_range=True)
         quantize.dynamic(out, model=tmp_path, recipe=recipe, saturates=False)
         errors.append(np.abs(OnnxRuntimeSession(out, 1).run(feed)["y"] - exact).mean())
     assert errors[1] < errors[0] / 3

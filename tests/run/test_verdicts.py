@@ -11,12 +11,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import infersweep
-from infersweep.backend.recipes import Recipe
 from infersweep.errors import InputError
 from infersweep.plan.expansion import plan
 from infersweep.results.verdict import succeeded
 from infersweep.serving.tensors import RefusedError
 from infersweep.tasks.comparator import losses
+from infersweep_onnxruntime.recipes import QuantizerSettings
 from infersweep_onnxruntime.sensitivity import rank_layers
 from support.tiny_models import graph
 
@@ -150,7 +150,9 @@ def test_auto_ranks_every_kind_of_layer_that_it_quantizes(saved, tmp_path):
     saved(text, spike=np.eye(512, dtype="f")[0] * 500, **weights)
     (tmp_path / "m.onnx").rename(tmp_path / "model.onnx")
     feeds = [{"x": random.standard_normal((64, 512), np.float32)}]
-    ranked = rank_layers(tmp_path, Recipe().operators, feeds, lambda calls: losses(calls)[0], 1)
+    ranked = rank_layers(
+        tmp_path, QuantizerSettings().operators, feeds, lambda calls: losses(calls)[0], 1
+    )
     assert (max(ranked, key=ranked.get), set(ranked)) == (
         "fragile",
         {"first", "fragile", "table", "cell"},

@@ -19,6 +19,7 @@ OnWait = Callable[[str], None]
 """Gets who is being waited for, and an empty text when the wait is over."""
 
 STALE_SECONDS = 10
+_SHARED = Path("/tmp")  # not TMPDIR: all users must agree on it
 _REFRESH_SECONDS, _PATIENCE_SECONDS, _LONGEST_PAUSE = 2, 1, 0.1
 
 
@@ -47,7 +48,7 @@ def using_machine(*, alone: bool, on_wait: OnWait | None = None) -> AbstractCont
 def machine_turn(
     name: str, *, alone: bool, on_wait: OnWait | None = None
 ) -> AbstractContextManager[None]:
-    folder = Path(f"/tmp/infersweep-{name}")  # not TMPDIR: all users must agree on it
+    folder = _SHARED / f"infersweep-{name}"
     if not folder.exists():
         folder.mkdir(exist_ok=True)
         with suppress(PermissionError):  # another user has just made it
