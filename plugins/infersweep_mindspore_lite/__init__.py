@@ -1,4 +1,4 @@
-"""MindSpore Lite: ONNX to MindIR, for the CPU or for Ascend. It lives in its own interpreter."""
+"""MindSpore Lite: ONNX to MindIR, for the CPU or Ascend. It runs in a separate interpreter."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -26,8 +26,10 @@ class MindSporeLite(Backend):
 
     def settings_files(self, request: Request) -> Mapping[str, str]:
         manifest = request.manifest
-        is_written = manifest.device == "ascend" and manifest.precision in self.offers("precision")
-        if not is_written or ascend.gear_refusal(request.gears):
+        needs_config = manifest.device == "ascend" and manifest.precision in self.offers(
+            "precision"
+        )
+        if not needs_config or ascend.gear_refusal(request.gears):
             return {}
         return {ascend.FILE: ascend.write_config(manifest, request.gears)}
 
@@ -36,11 +38,11 @@ class MindSporeLite(Backend):
         if manifest.device == "ascend" and (reason := ascend.gear_refusal(request.gears)):
             raise UnsupportedError(reason)
         config = self.settings_files(request).get(ascend.FILE)
-        idle = ["precision=fp16"] * (manifest.precision == "fp16")
-        idle += [f"backend.{option}" for option in manifest.backend.options]
-        if idle and not config:
+        ascend_only = ["precision=fp16"] * (manifest.precision == "fp16")
+        ascend_only += [f"backend.{option}" for option in manifest.backend.options]
+        if ascend_only and not config:
             raise UnsupportedError(
-                f"On the CPU, {' and '.join(idle)} would change nothing. Use device=ascend."
+                f"On the CPU, {' and '.join(ascend_only)} would change nothing. Use device=ascend."
             )
         model = Step(
             f"{__name__}.rewrites:make_convertible",
@@ -49,7 +51,7 @@ class MindSporeLite(Backend):
             LIBRARIES,
             code=("infersweep_onnx",),
         )
-        # For the CPU one file takes any shape. Ascend compiles each gear, or the only shape.
+        # A CPU model takes any shape. Ascend compiles for each gear, or for the one fixed shape.
         shapes = request.shapes if config and len(request.gears) == 1 else None
         arguments = {"model": model, "config": config, "shapes": shapes}
         converted = self.guest_step(request, f"{__name__}.runtime:convert", arguments)

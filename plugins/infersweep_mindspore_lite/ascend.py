@@ -33,8 +33,8 @@ def gear_refusal(gears: Sequence[Shapes]) -> str:
     """Why the converter of MindSpore Lite 2.0 would reject these gears, if it would."""
     if len(gears) == 1:
         return ""
-    inputs = _marked(gears)
-    sizes = {tuple(open_sizes(own, gear[name]) for gear in gears) for name, own in inputs.items()}
+    inputs = _dynamic_shapes(gears)
+    sizes = {tuple(open_sizes(dims, gear[name]) for gear in gears) for name, dims in inputs.items()}
     for name, shape in inputs.items():
         if OPEN not in shape:
             need = "every input varies"
@@ -50,7 +50,7 @@ def gear_refusal(gears: Sequence[Shapes]) -> str:
 
 def write_config(manifest: Manifest, gears: Sequence[Shapes]) -> str:
     options = AscendOptions(**manifest.backend.options)
-    inputs = _marked(gears)
+    inputs = _dynamic_shapes(gears)
     lines = {"input_format": layout(inputs)} if layout(inputs) else {}
     lines["input_shape"] = ";".join(f"{name}:{_listed(shape)}" for name, shape in inputs.items())
     if len(gears) > 1:
@@ -75,11 +75,12 @@ def ini_parser() -> configparser.ConfigParser:
     return parser
 
 
-def _marked(gears: Sequence[Shapes]) -> Shapes:
-    """With -1 for each axis that varies."""
+def _dynamic_shapes(gears: Sequence[Shapes]) -> Shapes:
+    """The inputs' shapes, with -1 for each axis that varies between gears."""
     axes = {name: zip(*(gear[name] for gear in gears), strict=True) for name in gears[0]}
     return {
-        name: tuple(s[0] if len(set(s)) == 1 else OPEN for s in own) for name, own in axes.items()
+        name: tuple(s[0] if len(set(s)) == 1 else OPEN for s in sizes)
+        for name, sizes in axes.items()
     }
 
 
@@ -88,7 +89,7 @@ def open_sizes(marked: Shape, shape: Shape) -> Shape:
 
 
 def layout(inputs: Shapes) -> str:
-    """The converter must be told which axes are an image's, unless only the batch varies."""
+    """The converter's input_format, which it needs unless only the batch varies."""
     marks = {
         tuple(size == OPEN for size in shape) for shape in inputs.values() if OPEN in shape[1:]
     }

@@ -29,7 +29,7 @@ _PRECISIONS = {mode: precision for precision, mode in MODES.items()} | {
 
 
 def with_config(manifest: Manifest) -> Manifest:
-    """With what `backend.config_path` says. The two must agree where both speak."""
+    """Merges the file at `backend.config_path` into the manifest. A conflict is an error."""
     options = manifest.backend.options_as(AscendOptions)
     changes: dict[str, Any] = {}
     if path := options.config_path:
@@ -39,8 +39,8 @@ def with_config(manifest: Manifest) -> Manifest:
             changes, options = _read(path, manifest, options)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-    own = {"aoe": options.aoe or None, "config": options.config, "config_path": None}
-    return manifest.replace(backend=manifest.backend.replace(**own), **changes)
+    merged = {"aoe": options.aoe or None, "config": options.config, "config_path": None}
+    return manifest.replace(backend=manifest.backend.replace(**merged), **changes)
 
 
 def _read(
@@ -50,14 +50,14 @@ def _read(
     lines = {key.lower(): value for key, value in sections[SECTION].items()}
     changes: dict[str, Any] = {}
 
-    def said(key: str) -> str:
+    def value_of(key: str) -> str:
         return lines.get(key, "").strip("\"'")
 
-    def conflict(key: str, ours: str) -> InputError:
-        return InputError(f"{key}={lines[key]} conflicts with the manifest's {ours}. Drop one.")
+    def conflict(key: str, setting: str) -> InputError:
+        return InputError(f"{key}={lines[key]} conflicts with the manifest's {setting}. Drop one.")
 
-    shapes = parse_shapes(said("input_shape")) if said("input_shape") else {}
-    gears = _gears(said("dynamic_dims"), shapes) if said("dynamic_dims") else None
+    shapes = parse_shapes(value_of("input_shape")) if value_of("input_shape") else {}
+    gears = _gears(value_of("dynamic_dims"), shapes) if value_of("dynamic_dims") else None
     if shapes:
         changes["input_shape"] = {name: format_shape(shape) for name, shape in shapes.items()}
         for name, shape in parse_shapes(manifest.input_shape).items():
@@ -65,15 +65,16 @@ def _read(
             if not any(_fits(shape, other, gears) for other in others):
                 raise conflict("input_shape", f"input_shape={manifest.input_shape}")
         if not gears and any(OPEN in shape for shape in shapes.values()) and manifest.input_shape:
-            del changes["input_shape"]  # which gives the sizes that the file leaves open
+            del changes["input_shape"]  # the manifest gives the sizes that the file leaves open
         if manifest.dynamic_dims and not any(OPEN in shape for shape in shapes.values()):
             raise conflict("input_shape", "dynamic_dims")
     if gears:
-        ours = manifest.dynamic_dims
-        if ours and not _same_gears(ours, gears, shapes):
-            raise conflict("dynamic_dims", f"dynamic_dims={[list(gear) for gear in ours]}")
+        manifest_gears = manifest.dynamic_dims
+        if manifest_gears and not _same_gears(manifest_gears, gears, shapes):
+            listed = [list(gear) for gear in manifest_gears]
+            raise conflict("dynamic_dims", f"dynamic_dims={listed}")
         changes["dynamic_dims"] = gears
-    if mode := said("precision_mode"):
+    if mode := value_of("precision_mode"):
         if mode not in _PRECISIONS:
             raise InputError(
                 f"precision_mode cannot be {mode}. Use one of {', '.join(_PRECISIONS)}."
@@ -81,19 +82,21 @@ def _read(
         if "precision" in manifest.model_fields_set and manifest.precision != _PRECISIONS[mode]:
             raise conflict("precision_mode", f"precision={manifest.precision}")
         changes["precision"] = _PRECISIONS[mode]
-    is_full_aoe = re.sub(r"\s", "", said("aoe_mode")) == re.sub(r"\s", "", AOE)
-    if said("aoe_mode") and options.aoe not in (None, is_full_aoe or None):
+    is_full_aoe = re.sub(r"\s", "", value_of("aoe_mode")) == re.sub(r"\s", "", AOE)
+    if value_of("aoe_mode") and options.aoe not in (None, is_full_aoe or None):
         raise conflict("aoe_mode", f"backend.aoe={str(options.aoe).lower()}")
-    is_on_cpu = manifest.device == "cpu"  # where the graph itself says how its inputs lie
+    is_on_cpu = manifest.device == "cpu"  # on the CPU, the graph gives the input layout
     absorbed = {
         "input_shape": True,
         "dynamic_dims": True,
         "precision_mode": mode in MODES.values() or is_on_cpu,
         "aoe_mode": is_full_aoe,
-        "input_format": is_on_cpu or said("input_format").upper() == layout(shapes),
+        "input_format": is_on_cpu or value_of("input_format").upper() == layout(shapes),
     }
-    sections[SECTION] = {key: lines[key] for key in lines if said(key) and not absorbed.get(key)}
-    rest = {name: own for name, own in sections.items() if own}
+    sections[SECTION] = {
+        key: lines[key] for key in lines if value_of(key) and not absorbed.get(key)
+    }
+    rest = {name: entries for name, entries in sections.items() if entries}
     return changes, AscendOptions(aoe=options.aoe or is_full_aoe, config=rest or None)
 
 
@@ -105,18 +108,18 @@ def _sections(path: Path) -> Sections:
         has_header = any(line.startswith("[") for line in lines)
         parser.read_file(lines if has_header else [f"[{SECTION}]", *lines], path.name)
     except OSError as error:
-        raise InputError(f"Cannot read it: {error.strerror}.") from None
+        raise InputError(f"Cannot read the file: {error.strerror}.") from None
     except UnicodeError:
-        raise InputError("It is not UTF-8. Save it as that.") from None
+        raise InputError("The file is not UTF-8. Save it as UTF-8.") from None
     except configparser.Error as error:
         raise InputError(in_brief(error)) from None
     if not parser.has_section(SECTION) or not parser[SECTION]:
-        raise InputError(f"It has no settings under [{SECTION}].")
+        raise InputError(f"The file has no settings under [{SECTION}].")
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
 def _gears(text: str, shapes: Shapes) -> tuple[Shape, ...]:
-    """A group for each input, a bracket for each gear, and a size or a range for each -1."""
+    """Parses dynamic_dims: a group per input, a bracket per gear, and a size or range per -1."""
     size = r"[1-9]\d{0,8}(~[1-9]\d{0,8})?"
     bracket, groups = rf"\[{size}(,{size})*\]", []
     for group in re.sub(r"\s", "", text).strip(";").split(";"):
@@ -145,7 +148,7 @@ def _expanded(sizes: str) -> "product[Shape]":
 
 
 def _fits(shape: Shape, marked: Shape, gears: Sequence[Shape] | None) -> bool:
-    """Whether it is the file's shape, or one of its gears."""
+    """Whether `shape` matches the file's input_shape and, if the file has gears, one of them."""
     if len(shape) != len(marked) or any(
         b not in (a, OPEN) for a, b in zip(shape, marked, strict=True)
     ):
@@ -154,8 +157,15 @@ def _fits(shape: Shape, marked: Shape, gears: Sequence[Shape] | None) -> bool:
     return not gears or set(sizes) <= {OPEN} or any(set(sizes) <= set(gear) for gear in gears)
 
 
-def _same_gears(ours: Sequence[Shape], theirs: Sequence[Shape], shapes: Shapes) -> bool:
+def _same_gears(
+    manifest_gears: Sequence[Shape], file_gears: Sequence[Shape], shapes: Shapes
+) -> bool:
     """A manifest may also spell out axes that do not vary, as in [1,64] for [64]."""
     marked = next(shape for shape in shapes.values() if OPEN in shape)
-    whole = [tuple(next(sizes) if n == OPEN else n for n in marked) for sizes in map(iter, theirs)]
-    return set(ours) in (set(theirs), {shape[-len(ours[0]) :] for shape in whole})
+    whole = [
+        tuple(next(sizes) if n == OPEN else n for n in marked) for sizes in map(iter, file_gears)
+    ]
+    return set(manifest_gears) in (
+        set(file_gears),
+        {shape[-len(manifest_gears[0]) :] for shape in whole},
+    )

@@ -1,4 +1,4 @@
-"""The steps around the converter: what it would refuse or misread, said another way."""
+"""Steps around the converter: rewrite operators that it rejects or misreads, and add the gears."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def make_convertible(out: Path, *, model: Path) -> None:
     proto = onnx.load(model / MODEL)
     graph = proto.graph
     require_32_bits(graph, "MindSpore Lite")
-    replace_nodes(graph, [new for node in graph.node for new in _restated(node, graph)])
+    replace_nodes(graph, [new for node in graph.node for new in _equivalent_nodes(node, graph)])
     save(proto, out)
     about = {
         "inputs": {name: spec.dtype for name, spec in graph_inputs(graph).items()},
@@ -29,7 +29,7 @@ def make_convertible(out: Path, *, model: Path) -> None:
     (out / "model.json").write_text(json.dumps(about))
 
 
-def _restated(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def _equivalent_nodes(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     attributes = {attribute.name: attribute for attribute in node.attribute}
 
     def step(kind: str, *inputs: str, name: str = "", **settings: float) -> onnx.NodeProto:
@@ -45,7 +45,7 @@ def _restated(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.Nod
         yield (gate := step("HardSigmoid", node.input[0], name="gate", alpha=1 / 6))
         yield step("Mul", node.input[0], gate.output[0])
         return
-    if node.op_type == "HardSigmoid":  # it runs with a slope of 1/6, whatever the node says
+    if node.op_type == "HardSigmoid":  # MindSpore Lite ignores alpha and always uses 1/6
         alpha = attributes["alpha"].f if "alpha" in attributes else 0.2
         beta = attributes["beta"].f if "beta" in attributes else 0.5
         if not np.allclose([alpha, beta], [1 / 6, 0.5]):
@@ -57,16 +57,16 @@ def _restated(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.Nod
             )
             yield step("HardSigmoid", *moved.output, alpha=1 / 6)
             return
-    if node.op_type in ("Conv", "ConvTranspose"):  # it does not know ONNX's defaults
+    if node.op_type in ("Conv", "ConvTranspose"):  # the converter lacks ONNX's defaults
         weights = next((t.dims[2:] for t in graph.initializer if t.name == node.input[1]), ())
         kernel = list(attributes["kernel_shape"].ints if "kernel_shape" in attributes else weights)
-        usual = {
+        defaults = {
             "kernel_shape": kernel,
             "strides": [1] * len(kernel),
             "dilations": [1] * len(kernel),
         }
-        for name in usual.keys() - attributes.keys() if kernel else ():
-            node.attribute.append(helper.make_attribute(name, usual[name]))
+        for name in defaults.keys() - attributes.keys() if kernel else ():
+            node.attribute.append(helper.make_attribute(name, defaults[name]))
     dilations = attributes.get("dilations")
     if node.op_type.endswith("Pool") and dilations and set(dilations.ints) == {1}:
         node.attribute.remove(dilations)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from types import SimpleNamespace
 from typing import Any, Dict, Iterator, List, Optional
 
-os.environ.setdefault("GLOG_v", "3")  # errors only: it warns of every dynamic shape
+os.environ.setdefault("GLOG_v", "3")  # errors only; it warns about every dynamic shape
 
 import mindspore_lite as lite
 import numpy as np
@@ -32,11 +32,11 @@ def convert(
     if shapes:
         converter.input_shape = {name: shapes[name] for name in about["inputs"]}
     # AOE leaves gigabytes in the working folder.
-    with TemporaryDirectory(dir=out) as scratch, _explained("convert it"):
+    with TemporaryDirectory(dir=out) as scratch, _native_errors("convert the model"):
         os.chdir(scratch)
         files = f"{model}/model.onnx", f"{out}/model"
         converter.convert(lite.FmkType.ONNX, *files, config_file=str(config_file) if config else "")
-    for path in Path(out).rglob("*"):  # it lets only their owner read them
+    for path in Path(out).rglob("*"):  # the converter makes its files owner-only
         path.chmod(Path(out).stat().st_mode & (0o777 if path.is_dir() else 0o666))
     shutil.copy(Path(model, "model.json"), out)
 
@@ -53,8 +53,8 @@ class MindSporeSession:
         context = lite.Context()
         context.target, context.cpu.thread_num = [device], threads
         self._model = lite.Model()
-        (file,) = folder.glob("*.mindir")  # a large one is model_graph.mindir
-        with _explained("load it"):
+        (file,) = folder.glob("*.mindir")  # a large model is named model_graph.mindir
+        with _native_errors("load the model"):
             self._model.build_from_file(str(file), lite.ModelType.MINDIR, context)
         self._resize(self._gears[0])
 
@@ -63,12 +63,12 @@ class MindSporeSession:
         if shapes != self._shapes:
             self._resize(shapes)
         for name, (tensor, dtype) in zip(self.inputs, self._tensors):
-            array = inputs[name].astype(dtype, copy=False)  # it has made int64 inputs int32
+            array = inputs[name].astype(dtype, copy=False)  # the converter made int64 into int32
             if array is not inputs[name] and dtype == "int32" and (array != inputs[name]).any():
                 raise NotImplementedError(f"{name} holds a number that does not fit 32 bits.")
             tensor.set_data_from_numpy(array)
         outputs = self._model.predict([tensor for tensor, _ in self._tensors])
-        # Copies: the next call would write over them.
+        # The outputs are copied, because the next call overwrites their buffers.
         return {name: np.array(t.get_data_to_numpy()) for name, t in zip(self._outputs, outputs)}
 
     def _resize(self, shapes: List[Any]) -> None:
@@ -80,15 +80,15 @@ class MindSporeSession:
             )
         tensors, sizes = self._model.get_inputs(), [list(shape) for shape in shapes]
         if [tensor.shape for tensor in tensors] != sizes:
-            with _explained("take that shape"):
+            with _native_errors("take that shape"):
                 self._model.resize(tensors, sizes)
         self._shapes = shapes
         self._tensors = [(t, t.dtype.name.lower()) for t in self._model.get_inputs()]
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
-    """Python hears only "Common error code". The cause is the first error on native stderr."""
+def _native_errors(action: str) -> Iterator[None]:
+    """Raises the first error on native stderr: the exception says only "Common error code"."""
     with TemporaryFile() as log:
         stderr, failure = os.dup(2), None
         os.dup2(log.fileno(), 2)

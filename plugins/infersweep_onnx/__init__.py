@@ -10,15 +10,18 @@ _CORE = ("infersweep",)
 
 
 def onnx_model(request: Request) -> Step:
-    """The source as an ONNX file with its dynamic axes, and with `exact` if that is asked for."""
+    """The source as ONNX with dynamic axes, plus the `exact` rewrites if the manifest asks."""
     if request.manifest.optimization == "exact":
         return Step(
-            "infersweep_onnx.rewrites:make_exact", {"model": _plain(request)}, "onnx", LIBRARIES
+            "infersweep_onnx.rewrites:make_exact",
+            {"model": _source_as_onnx(request)},
+            "onnx",
+            LIBRARIES,
         )
-    return _plain(request)
+    return _source_as_onnx(request)
 
 
-def _plain(request: Request) -> Step:
+def _source_as_onnx(request: Request) -> Step:
     arguments = {"source": request.source}
     if request.source.kind == "onnx":
         return Step("infersweep_onnx.files:adopt", arguments, "onnx", LIBRARIES, code=_CORE)
@@ -27,6 +30,6 @@ def _plain(request: Request) -> Step:
 
 
 def static_model(request: Request, shapes: Shapes) -> Step:
-    """The source at these shapes, with its constants folded and its unread work removed."""
-    arguments = {"model": _plain(request), "shapes": shapes}
+    """The source at fixed shapes, with constants folded and unused computation removed."""
+    arguments = {"model": _source_as_onnx(request), "shapes": shapes}
     return Step("infersweep_onnx.rewrites:make_static", arguments, "onnx", LIBRARIES)

@@ -18,9 +18,9 @@ PROTOBUF_LIMIT = 2_000_000_000
 
 
 def adopt(out: Path, *, source: Source) -> None:
-    """A copy of the user's file, under the usual name."""
+    """Copies the user's ONNX file into the artifact, as MODEL."""
     with TemporaryDirectory(dir=out) as scratch:
-        for file in source.files:  # plain files: onnx refuses weights behind a link
+        for file in source.files:  # copied, because onnx refuses linked weight files
             copy = Path(scratch, file.relative_to(source.path.parent))
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
@@ -32,7 +32,7 @@ def adopt(out: Path, *, source: Source) -> None:
 
 
 def name_layers(graph: onnx.GraphProto) -> None:
-    """So that a search can rank any layer, and quantization.keep_float can name it."""
+    """Names unnamed nodes, so that a search can rank them and keep_float can refer to them."""
     taken = {node.name for node in graph.node}
     for node in graph.node:
         if not node.name:
@@ -41,7 +41,7 @@ def name_layers(graph: onnx.GraphProto) -> None:
 
 
 def save(model: onnx.ModelProto, folder: Path) -> None:
-    """One file, or two if the weights pass protobuf's limit."""
+    """Saves one file, or two if the weights exceed protobuf's size limit."""
     large = sum(tensor.ByteSize() for tensor in tensors(model)) > PROTOBUF_LIMIT
     onnx.save(model, folder / MODEL, save_as_external_data=large, location=f"{MODEL}.data")
 
@@ -63,7 +63,7 @@ def rewritten(path: Path, level: str, without: Sequence[str] = ()) -> onnx.Model
 
 
 def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
-    copies = onnx.GraphProto(node=nodes)  # some of them belong to the list that is emptied
+    copies = onnx.GraphProto(node=nodes)  # some nodes belong to the list that is cleared next
     del graph.node[:]
     graph.node.extend(copies.node)
 

@@ -1,7 +1,7 @@
 """Refuses a graph that would be wrong on a runtime that computes 64-bit types in 32 bits.
 
-Only what depends on the inputs' values counts. Arithmetic on shapes and constants is the same
-on every call, so the check of the outputs sees its errors.
+Only values that depend on the input data are checked. Arithmetic on shapes and constants is the
+same on every call, so the output check already catches its errors.
 """
 
 from collections.abc import Iterable
@@ -13,13 +13,13 @@ from onnx import TensorProto, numpy_helper
 from infersweep.errors import UnsupportedError
 from infersweep.onnx_file import graph_inputs, subgraphs
 
-_MOVES = (
+_DATA_MOVEMENT = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 )
-_ORDERS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_BOUNDED = ("Clip", "Max", "Min", "NonMaxSuppression", *_ORDERS)
-"""A huge constant is only a bound to these, and the nearest int32 does as well."""
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_BOUNDED = ("Clip", "Max", "Min", "NonMaxSuppression", *_COMPARISONS)
+"""These operators use a huge constant only as a bound, so the nearest int32 works as well."""
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _WIDE_INTEGERS = (TensorProto.INT64, TensorProto.UINT64)
 
@@ -34,7 +34,7 @@ class _Walk:
         self.variable: set[str] = set()
         self.doubles: set[str] = set()
         self.huge: set[str] = set()
-        """Integer constants past 32 bits."""
+        """Integer constants that do not fit 32 bits."""
 
     def visit(self, graph: onnx.GraphProto) -> None:
         self.variable.update(graph_inputs(graph))
@@ -63,12 +63,12 @@ class _Walk:
         reads_huge = bool(values & self.huge) and kind not in _BOUNDED and to not in _FLOATS
         if inputs & self.variable:
             self.variable.update(node.output)
-            if reads_double and kind not in _MOVES:
+            if reads_double and kind not in _DATA_MOVEMENT:
                 self._refuse(f"float64 as float32, and the graph's {kind} works on float64")
             if reads_huge:
                 self._refuse(f"int64 as int32, and the graph's {kind} has a constant past 32 bits")
         if to == TensorProto.DOUBLE or (
-            reads_double and not to and kind not in (*_ORDERS, "Equal")
+            reads_double and not to and kind not in (*_COMPARISONS, "Equal")
         ):
             self.doubles.update(node.output)
         if reads_huge:

@@ -1,4 +1,4 @@
-"""Rewrites that change no output: fold constants, and drop unread work."""
+"""Rewrites that change no output: constant folding, and removal of unused computation."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,10 +21,10 @@ _OLDEST_STATIC_OPSET = 13  # TVM reads many older operators as if they were the 
 
 
 def portable(path: Path, level: str, without: Sequence[str]) -> onnx.ModelProto:
-    """As `rewritten`, but an fp16 graph stays as it is.
+    """Like `rewritten`, but ONNX Runtime does not optimize an fp16 graph.
 
-    ONNX Runtime would save the casts to fp32 that this CPU needs, and a GPU would run them too.
-    It makes the same rewrites when it loads the file.
+    It would save the casts to fp32 that this CPU needs, and a GPU would then run them too. Nothing
+    is lost, since it makes the same rewrites when it loads the file.
     """
     model = onnx.load(path, load_external_data=False)
     if not any(t.data_type == onnx.TensorProto.FLOAT16 for t in tensors(model)):
@@ -33,7 +33,7 @@ def portable(path: Path, level: str, without: Sequence[str]) -> onnx.ModelProto:
     onnx.load_external_data_for_model(model, str(path.parent))
     model.ir_version = max(model.ir_version, 4)
     nodes = []
-    for node in model.graph.node:  # our own rewrites look for constants among the weights
+    for node in model.graph.node:  # later rewrites look for constants in the initializers
         if node.op_type == "Constant" and node.attribute[0].HasField("t"):
             node.attribute[0].t.name = node.output[0]
             model.graph.initializer.append(node.attribute[0].t)
@@ -44,7 +44,7 @@ def portable(path: Path, level: str, without: Sequence[str]) -> onnx.ModelProto:
 
 
 def folded(path: Path) -> onnx.ModelProto:
-    """With its constants computed, in subgraphs too, and its layers still apart."""
+    """The model with constants folded, in subgraphs too, and its layers not fused."""
     return portable(path, "ORT_ENABLE_BASIC", without=(*_FUSIONS, "ConstantSharing"))
 
 
@@ -56,7 +56,7 @@ def make_exact(out: Path, *, model: Path) -> None:
 
 
 def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
-    """With the inputs' shapes fixed, far more is constant."""
+    """Fixes the input shapes, so that far more of the graph folds into constants."""
     proto = onnx.load(model / MODEL)
     graph, real_inputs = proto.graph, graph_inputs(proto.graph)
     inputs = [
@@ -80,8 +80,8 @@ def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
                 raise
             print(error)
             raise UnsupportedError(
-                f"The branches of its {branching} depend on the data, and not all fit these "
-                "shapes. Run this model with backend=onnxruntime."
+                f"The branches of the graph's {branching} depend on the data, and not all fit "
+                "these shapes. Run this model with backend=onnxruntime."
             ) from None
     drop_unread_work(static)
     save(static, out)
@@ -89,6 +89,7 @@ def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     if (opset(model) or _OLDEST_STATIC_OPSET) < _OLDEST_STATIC_OPSET:
-        with suppress(Exception):  # it lacks some operators, and the old graph may do as it is
+        # The converter lacks some operators; the old opset may still work.
+        with suppress(Exception):
             return onnx.version_converter.convert_version(model, _OLDEST_STATIC_OPSET)
     return model

@@ -1,8 +1,8 @@
-"""An exact rewrite: do no work on values that no output reads.
+"""An exact rewrite that skips computing values that no output reads.
 
 A classifier's head reads one row of the last layer, so most of that layer needs to compute only
-that row. Starting from each Gather or Slice with constant bounds, the rewrite walks upstream for
-as long as operators treat the axis element by element, and cuts their inputs instead.
+that row. Starting from each Gather or Slice with constant bounds, the rewrite walks upstream for as
+long as operators treat the axis element by element, and slices their inputs instead.
 """
 
 import math
@@ -35,7 +35,7 @@ class AxisSlice(NamedTuple):
 
 
 def drop_unread_work(model: onnx.ModelProto) -> None:
-    """Rewrites a model in place. Of a dynamic axis, it can keep only the first element."""
+    """Rewrites a model in place. A dynamic axis can be sliced only to its first element."""
     nodes = model.graph.node
     has_subgraphs = any(a.HasField("g") for node in nodes for a in node.attribute)
     if (opset(model) or 0) >= _OLDEST_OPSET and not has_subgraphs:
@@ -54,7 +54,7 @@ class _Narrowing:
         }
 
     def apply(self) -> None:
-        # Backwards: a value is narrowed when all its readers read the same window.
+        # Walk backwards: a value is narrowed when all its consumers read the same slice.
         reads: dict[str, set[AxisSlice | None]] = defaultdict(set)
         for output in self.graph.output:
             reads[output.name].add(None)
@@ -67,7 +67,7 @@ class _Narrowing:
                 narrowed[name] = window
                 cuts[name] = {index: window._replace(axis=axis) for index, axis in axes.items()}
             else:
-                cuts[name] = {0: own} if (own := self._window_read(node)) else {}
+                cuts[name] = {0: read} if (read := self._window_read(node)) else {}
             for index, value in enumerate(node.input):
                 reads[value].add(cuts[name].get(index))
 
@@ -84,7 +84,7 @@ class _Narrowing:
                     shape = list(self.shapes[name])
                     shape[axis] = stop - start
                     node.input[1] = self._constant(f"{name}/shape", shape)
-            elif cuts[name] and node.input[0] in narrowed:  # the reader that started it
+            elif cuts[name] and node.input[0] in narrowed:  # the original Gather or Slice
                 if node.op_type == "Gather":
                     node.input[1] = self._constant(f"{name}/0", self.constants[node.input[1]] * 0)
                 else:
@@ -112,7 +112,7 @@ class _Narrowing:
         return AxisSlice(axis % len(shape), start, stop) if is_part else None
 
     def _input_axes(self, node: onnx.NodeProto, axis: int) -> dict[int, int]:
-        """For each input that runs along this axis of the output, its own axis."""
+        """Maps each input that varies along this output axis to its matching axis."""
         known = all(name in self.shapes for name in (*node.input, *node.output) if name)
         if node.domain or len(node.output) > 1 or not known:
             return {}
@@ -138,9 +138,9 @@ class _Narrowing:
         if kind == "Transpose":
             return {0: _attribute(node, "perm", range(len(out))[::-1])[axis]}
         if kind == "Reshape" and _DYNAMIC not in (*shapes[0], *out):
-            for own, size in enumerate(shapes[0]):
-                if size == out[axis] and math.prod(shapes[0][:own]) == math.prod(out[:axis]):
-                    return {0: own}
+            for input_axis, size in enumerate(shapes[0]):
+                if size == out[axis] and math.prod(shapes[0][:input_axis]) == math.prod(out[:axis]):
+                    return {0: input_axis}
         return {}
 
     def _slice(self, value: str, window: AxisSlice, name: str) -> onnx.NodeProto:
@@ -158,7 +158,7 @@ def _attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
 
 
 def _shapes(model: onnx.ModelProto) -> dict[str, Shape]:
-    """Inferred on a copy that has large weights as inputs, which is quick and fits in protobuf."""
+    """Infers shapes on a copy whose large weights are inputs: that is fast and fits protobuf."""
     graph = model.graph
     small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= _SMALL]
     weights = [

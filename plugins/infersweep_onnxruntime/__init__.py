@@ -62,7 +62,7 @@ class OnnxRuntime(Backend):
         )
 
     def _search(self, model: Step, request: Request) -> Step:
-        from infersweep.bench.search import Evaluator  # it imports SciPy, which --help need not
+        from infersweep.bench.search import Evaluator  # lazy: --help need not load SciPy
 
         arguments = {
             "model": model,

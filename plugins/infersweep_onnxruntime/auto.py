@@ -28,10 +28,11 @@ from infersweep_onnxruntime.sensitivity import rank_layers
 
 LOG = "search.csv"
 DEFAULT_BUDGET = 180
-_AIM = 0.75  # of the loss that the goal allows: a near miss would cost another candidate
-_WORTH_A_TRY = 0.9  # times the layers in float of a recipe that is good enough
-_NEAR = 1.25  # times the fastest: one short timing cannot tell such candidates apart
-_CLEARLY_FASTER = 0.93  # else the earlier, plainer recipe stays, and noise does not pick
+_LOSS_TARGET = 0.75  # share of the allowed loss to aim for; a near miss costs another candidate
+_WORTH_A_TRY = 0.9  # a retry must keep under this share of a passing recipe's float layers
+_NEAR = 1.25  # ratio to the fastest within which one short timing cannot rank candidates
+# A later recipe must beat this time ratio to displace a simpler one, so noise does not decide.
+_CLEARLY_FASTER = 0.93
 _VALUES_TO_RANK_ON, _MOST_TO_RANK_ON = 800, 32
 
 
@@ -59,7 +60,7 @@ def search(
         trials = _Trials(model, calibration, budget, evaluator, source, cpu, Path(scratch))
         is_convolutional = trials.header.is_convolutional
         for recipe in SEARCH.candidates(settings, is_convolutional, cpu):
-            # Those that round more coarsely than the first cannot mend its miss.
+            # If no recipe meets the goal yet, one that rounds more coarsely will not either.
             is_coarser = not (
                 recipe.fused or recipe.method or (is_convolutional and not is_static(recipe))
             )
@@ -68,7 +69,7 @@ def search(
                 trials.add(recipe)
         if not trials.tried:
             raise UnsupportedError("Nothing to quantize: no int8 recipe builds for this graph.")
-        with suppress(JobError):  # the whole recipes still stand; job.log says why
+        with suppress(JobError):  # on failure, earlier candidates remain; job.log says why
             trials.keep_layers_in_float()
         winner = trials.winner()
         link_files(winner.folder, out)
@@ -116,7 +117,7 @@ class _Trials:
         folder = Path(mkdtemp(dir=self.scratch))
         kind = quantize.static if is_static(settings) else quantize.dynamic
         recipe, saturates = quantizer_settings(settings, self.cpu), self.cpu.saturates_int8
-        with suppress(JobError):  # a recipe that fails is no candidate; job.log says why
+        with suppress(JobError):  # a recipe that fails is skipped; job.log says why
             model = self._graph_for(settings)
             facts = isolated(partial(kind, folder, model=model, recipe=recipe, saturates=saturates))
             estimate = self.evaluator.estimate(folder, self.calibration, self.reference)
@@ -126,7 +127,7 @@ class _Trials:
         return None
 
     def keep_layers_in_float(self) -> None:
-        """Takes the most exact of the fastest recipes, and finds how few layers it must spare."""
+        """Finds the fewest layers that the most accurate of the fast recipes must keep in float."""
         fastest = min(one.seconds for one in self.tried)
         near = (one for one in self.tried if one.seconds < _NEAR * fastest)
         start = max(near, key=lambda one: one.estimate.retention)
@@ -136,31 +137,33 @@ class _Trials:
         operators: Sequence[str] = quantizer_settings(start.settings, self.cpu).operators
         if is_static(start.settings):
             operators = json.loads((model / OPERATORS).read_bytes())
-        some = list(islice(feeds(self.calibration, self.header.inputs), _MOST_TO_RANK_ON))
-        totals = accumulate(next(iter(feed.values())).size for feed in some)
-        some = some[: max(4, sum(total < _VALUES_TO_RANK_ON for total in totals))]
+        samples = list(islice(feeds(self.calibration, self.header.inputs), _MOST_TO_RANK_ON))
+        totals = accumulate(next(iter(feed.values())).size for feed in samples)
+        samples = samples[: max(4, sum(total < _VALUES_TO_RANK_ON for total in totals))]
         rank = partial(
             rank_layers,
             model,
             operators,
-            some,
+            samples,
             self.evaluator.task.drift,
             len(self.evaluator.target.cores),
         )
-        harm = isolated(rank, on_progress=report_progress)
-        left = [sum([*harm.values()][count:]) for count in range(len(harm))]
+        errors = isolated(rank, on_progress=report_progress)
+        error_left = [sum([*errors.values()][count:]) for count in range(len(errors))]
         others = [one.seconds for one in self.tried if one.estimate.meets_goal]
         to_beat = min([self.float_seconds, *others])
-        last, count, too_few, enough = start, 0, 0, len(harm)
-        while harm and self.budget_used < 1:
-            # Harms add up, so the last candidate's loss tells how much harm may be left.
+        last, count, too_few, enough = start, 0, 0, len(errors)
+        while errors and self.budget_used < 1:
+            # Layer errors add up, so the last candidate's loss shows how much error may remain.
             loss = max(1 - last.estimate.retention, 1e-9)
-            room = left[count] * _AIM * (1 - self.evaluator.min_retention) / loss
-            count = next((n for n in range(too_few + 1, len(harm)) if left[n] <= room), enough)
-            if count >= (enough if enough == len(harm) else enough * _WORTH_A_TRY):
+            allowed = error_left[count] * _LOSS_TARGET * (1 - self.evaluator.min_retention) / loss
+            count = next(
+                (n for n in range(too_few + 1, len(errors)) if error_left[n] <= allowed), enough
+            )
+            if count >= (enough if enough == len(errors) else enough * _WORTH_A_TRY):
                 return
-            spared = (*(start.settings.keep_float or ()), *sorted([*harm][:count]))
-            if not (tried := self.add(start.settings.replace(keep_float=spared))):
+            float_layers = (*(start.settings.keep_float or ()), *sorted([*errors][:count]))
+            if not (tried := self.add(start.settings.replace(keep_float=float_layers))):
                 return
             if not tried.estimate.meets_goal and tried.seconds > to_beat:
                 return
@@ -180,10 +183,10 @@ class _Trials:
         folders = [one.folder for one in close]
         seconds = self.evaluator.seconds(folders, self.calibration, rounds=3)
         pairs = zip(close, seconds, strict=True)
-        return next(one for one, own in pairs if own * _CLEARLY_FASTER <= min(seconds))
+        return next(one for one, taken in pairs if taken * _CLEARLY_FASTER <= min(seconds))
 
     def _graph_for(self, settings: Quantization) -> Path:
-        """Fused and calibrated as the recipe says. Recipes share these."""
+        """The graph, fused and calibrated as the recipe says. It is cached across recipes."""
         model = self.model
         for name, arguments in preparation(settings, self.calibration, self.source, self.cpu):
             if (key := repr((name, model, arguments))) not in self._graphs:

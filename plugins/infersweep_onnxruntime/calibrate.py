@@ -19,7 +19,7 @@ from infersweep_onnxruntime.outliers import tame_outliers
 
 RANGES, OPERATORS = "ranges.json", "operators.json"
 PRODUCTS = ("MatMul", "Gemm")
-"""All that is quantized in a transformer: int8 would lose its norms, activations and mask."""
+"""A transformer quantizes only these: int8 would ruin its norms, activations and mask."""
 _CONVOLUTIONAL = (
     *(
         "Conv",
@@ -47,7 +47,7 @@ def calibrate(
     method: str | None,
     operators: Sequence[str] | None,
 ) -> None:
-    """Leaves the graph as it will be quantized, with its ranges."""
+    """Writes the graph that will be quantized, and its activation ranges."""
     graph = rewritten(model / MODEL, "ORT_ENABLE_BASIC", without=["MatMulAddFusion"])  # folds norms
     if (opset(graph) or _PER_CHANNEL_OPSET) < _PER_CHANNEL_OPSET:
         graph = onnx.version_converter.convert_version(graph, _PER_CHANNEL_OPSET)
@@ -55,7 +55,7 @@ def calibrate(
     operators = operators or (_CONVOLUTIONAL if header.is_convolutional else PRODUCTS)
     if set(operators) <= set(PRODUCTS):
         tame_outliers(graph.graph, keep_float=())
-        _branch_before(graph.graph, operators)
+        _isolate_quantized_inputs(graph.graph, operators)
     (out / OPERATORS).write_text(json.dumps(operators))
     save(graph, out)
     del graph
@@ -70,14 +70,17 @@ def calibrate(
         )
         total = len(list(calibration.iterdir()))
         for number, feed in enumerate(feeds(calibration, header.inputs)):
-            calibrator.collect_data(_One(feed))
+            calibrator.collect_data(_SingleFeedReader(feed))
             if number % 16 == 0:
                 report_progress("calibrating", number, total)
         library.save_tensors_data(calibrator.compute_data(), out / RANGES)
 
 
-def _branch_before(graph: onnx.GraphProto, operators: Sequence[str]) -> None:
-    """The quantizer rounds a value for all its readers. A residual must keep the exact one."""
+def _isolate_quantized_inputs(graph: onnx.GraphProto, operators: Sequence[str]) -> None:
+    """Puts an Identity before each quantized input, so that a residual keeps the float value.
+
+    The quantizer would otherwise round the value for all its consumers.
+    """
     weights, nodes, branched = {tensor.name for tensor in graph.initializer}, [], set()
     for node in graph.node:
         if node.op_type in operators and node.input[1] in weights:
@@ -89,8 +92,11 @@ def _branch_before(graph: onnx.GraphProto, operators: Sequence[str]) -> None:
     replace_nodes(graph, nodes)
 
 
-class _One:
-    """Given more, ONNX Runtime keeps all their activations, and needs them of one length."""
+class _SingleFeedReader:
+    """Holds one example.
+
+    With more, ONNX Runtime keeps all their activations, and needs them to have the same length.
+    """
 
     def __init__(self, feed: Arrays) -> None:
         self.feeds = [feed]

@@ -1,4 +1,4 @@
-"""Weights and arithmetic in fp16, between fp32 inputs and outputs."""
+"""Converts weights and arithmetic to fp16. Inputs and outputs stay fp32."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ _HEAVY = ("MatMul", "Gemm", "Conv", "Attention")
 
 
 def to_fp16(out: Path, *, model: Path, cpu: Cpu | None) -> Facts:
-    """`cpu` is None if a GPU is to run it."""
+    """`cpu` is None if the model will run on a GPU."""
     graph = OnnxModel(onnx.load(model / MODEL))
     graph.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
     graph.topological_sort()

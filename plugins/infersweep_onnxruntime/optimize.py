@@ -28,10 +28,10 @@ _EARLY_FUSIONS = (
 
 
 def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu | None) -> Facts:
-    """`cpu` is in the key because level 99 lays weights out for this CPU's vectors.
+    """`cpu` is part of the cache key because level 99 lays weights out for its vector width.
 
-    It is None if a GPU is to run the model. The runtime's extended rewrites would make operators
-    that only the CPU has, so those wait until the GPU's session loads the file.
+    `cpu` is None if the model will run on a GPU. ONNX Runtime's extended rewrites would create
+    CPU-only operators here, so they are left until the GPU session loads the file.
     """
     without = ["ConstantSharing", *(_EARLY_FUSIONS if level != "O1" else ())]
     graph = portable(model / MODEL, _RUNTIME_LEVELS[level if cpu else "O1"], without)

@@ -1,7 +1,8 @@
 """Moves a layer norm's largest gains into the weights that follow it.
 
-A few channels of a transformer's norms have gains many times the others'. They would set the one
-int8 scale of the whole activation, and leave the rest few steps. The rewrite is exact in float.
+In a transformer's norms, a few channels have gains many times larger than the rest. They would set
+the activation's single int8 scale, and leave the other channels few quantization levels. The
+rewrite is exact in float.
 """
 
 from collections import Counter

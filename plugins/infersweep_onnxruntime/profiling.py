@@ -1,4 +1,4 @@
-"""ONNX Runtime's own trace."""
+"""Per-operator times from ONNX Runtime's profiler."""
 
 import json
 from collections import defaultdict
@@ -23,4 +23,7 @@ def profile(folder: Path, threads: int, inputs: Arrays, seconds: float) -> list[
     for event in events:
         if (name := event["name"].removesuffix("_kernel_time")) != event["name"]:
             times[name, event["args"]["op_name"]].append(event["dur"] / 1e6)
-    return [OperatorTime(*key, median(own) * len(own) / _CALLS) for key, own in times.items()]
+    return [
+        OperatorTime(*key, median(durations) * len(durations) / _CALLS)
+        for key, durations in times.items()
+    ]

@@ -1,4 +1,4 @@
-"""Int8, with activations scaled on each call or by calibrated ranges."""
+"""Dynamic and static int8 quantization."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator
@@ -41,7 +41,7 @@ def static(out: Path, *, model: Path, recipe: QuantizerSettings, saturates: bool
     operators = json.loads((model / OPERATORS).read_bytes())
     _check_operators(operators, registry.QDQRegistry | registry.QLinearOpsRegistry)
     with _quantizing(model, out, recipe, operators) as arguments:
-        if set(operators) <= set(PRODUCTS):  # what follows is in float, so rounding gains nothing
+        if set(operators) <= set(PRODUCTS):  # their consumers run in float
             arguments["extra_options"]["OpTypesToExcludeOutputQuantization"] = operators
         quantize_static(
             **arguments,
@@ -56,13 +56,13 @@ def static(out: Path, *, model: Path, recipe: QuantizerSettings, saturates: bool
 def _quantizing(
     model: Path, out: Path, recipe: QuantizerSettings, operators: Collection[str]
 ) -> Iterator[dict[str, Any]]:
-    """Gives the arguments that both quantizers take, and checks what they leave."""
+    """Yields the arguments that both quantizers take, then checks that something was quantized."""
     graph = onnx.load(model / MODEL, load_external_data=recipe.refined)
     layers, before = [node.name for node in all_nodes(graph.graph)], _int8_operators(graph.graph)
     branching, computes_weights = control_flow(graph.graph), _computes_weights(graph.graph)
     for name in set(recipe.keep_float) - set(layers):
         raise UnsupportedError(f"The graph has no layer {name}. {suggest(name, layers)}")
-    tables, left, spared = 0, list(operators), list(recipe.keep_float)
+    tables, left, float_layers = 0, list(operators), list(recipe.keep_float)
     is_static = (model / RANGES).exists()
     with TemporaryDirectory(dir=out) as scratch:  # the quantizer writes beside its input
         if recipe.refined:
@@ -72,8 +72,8 @@ def _quantizing(
             if "Gather" in recipe.operators:
                 tables = quantize_tables(graph.graph, recipe.keep_float)
             if is_static:
-                spared += unlike_heads(graph.graph, _spans(model))
-            else:  # calibration does this itself, before it takes the ranges
+                float_layers += unlike_heads(graph.graph, _spans(model))
+            else:  # for static int8, calibration already did this before it took the ranges
                 tame_outliers(graph.graph, recipe.keep_float)
             save(graph, Path(scratch))
         else:
@@ -82,9 +82,9 @@ def _quantizing(
         yield {
             "model_input": Path(scratch, MODEL),
             "model_output": out / MODEL,
-            "op_types_to_quantize": left or ["nothing"],  # to it, an empty list means all
+            "op_types_to_quantize": left or ["nothing"],  # an empty list would mean all types
             # The dynamic quantizer makes a MatMul of each Gemm, and renames it.
-            "nodes_to_exclude": [name + end for name in spared for end in ("", "_MatMul")],
+            "nodes_to_exclude": [name + end for name in float_layers for end in ("", "_MatMul")],
             "per_channel": recipe.per_channel,
             "reduce_range": recipe.reduce_range,
             "weight_type": QuantType.QInt8 if recipe.signed_weights else QuantType.QUInt8,
@@ -105,7 +105,7 @@ def _quantizing(
         )
     if computes_weights and not recipe.refined:
         raise UnsupportedError(
-            "This preset takes only stored weights, and the graph computes its own from "
+            "This preset quantizes only stored weights, but the graph computes its weights from "
             "constants. Add optimization=exact, or use quantization=dynamic_int8."
         )
     raise UnsupportedError(
@@ -114,7 +114,7 @@ def _quantizing(
 
 
 def _computes_weights(graph: onnx.GraphProto) -> bool:
-    """Whether a product's weights come out of nodes, where the quantizer does not look."""
+    """Whether nodes compute a layer's weights. The quantizer sees only initializers."""
     nodes, stored, computed = list(all_nodes(graph)), {"", *all_weights(graph)}, set[str]()
     for node in nodes:
         if not subgraphs(node) and all(name in stored or name in computed for name in node.input):
@@ -123,7 +123,7 @@ def _computes_weights(graph: onnx.GraphProto) -> bool:
 
 
 def _spans(model: Path) -> dict[str, float]:
-    """Of each calibrated tensor, from its least value to its greatest. Int8 always covers 0."""
+    """The width of each calibrated tensor's range, extended to include 0 as int8 ranges are."""
     ranges = {name: data.range_value for name, data in load_tensors_data(model / RANGES).items()}
     return {name: max(high.item(), 0) - min(low.item(), 0) for name, (low, high) in ranges.items()}
 

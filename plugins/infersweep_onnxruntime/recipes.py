@@ -15,7 +15,7 @@ class QuantizerSettings(Record):
     per_channel: bool = True
     reduce_range: bool = False
     refined: bool = False
-    """Whether to add our own: a scale for each row of a table, and norms' outliers tamed."""
+    """Whether to add infersweep's rewrites, such as per-row table scales and outlier scaling."""
     keep_float: tuple[str, ...] = ()
     computed_products: bool = True
     """Whether a MatMul without weights, as in attention, is quantized too."""
@@ -26,7 +26,7 @@ class QuantizerSettings(Record):
 
     @property
     def full_range(self) -> bool:
-        """Unsigned weights take a path that cannot saturate."""
+        """Whether int8 products can saturate without VNNI. With unsigned weights they cannot."""
         return self.signed_weights and not self.reduce_range
 
 
@@ -68,7 +68,7 @@ def is_static(settings: Quantization) -> bool:
 def quantizer_settings(quantization: Quantization, cpu: Cpu) -> QuantizerSettings:
     # Dynamic int8 convolutions are several times slower than fp32 ones.
     operators = tuple(op for op in QuantizerSettings().operators if op not in ("Conv", "Transpose"))
-    ours = QuantizerSettings(
+    defaults = QuantizerSettings(
         reduce_range=cpu.saturates_int8,
         computed_products=False,
         refined=True,
@@ -77,13 +77,13 @@ def quantizer_settings(quantization: Quantization, cpu: Cpu) -> QuantizerSetting
     overrides = quantization.model_dump(
         include=set(QuantizerSettings.model_fields), exclude_none=True
     )
-    return PRESETS.get(quantization.name, ours).replace(**overrides)
+    return PRESETS.get(quantization.name, defaults).replace(**overrides)
 
 
 def preparation(
     settings: Quantization, calibration: object, source: Source, cpu: Cpu
 ) -> Iterator[tuple[str, dict[str, object]]]:
-    """The rewrites before the rounding. A search and its winner.yaml must agree on them."""
+    """The steps before quantization, shared so that a search and its winner.yaml agree."""
     if settings.fused:
         yield "optimize:optimize", {"level": "O2", "source": source, "cpu": cpu}
     if is_static(settings):

@@ -30,9 +30,13 @@ def rank_layers(
     loss: Callable[[Sequence[tuple[Arrays, Arrays]]], float],
     threads: int,
 ) -> dict[str, float]:
-    """The harm of each layer. Those that do most for the time that they save come first."""
+    """The output error from each layer alone in int8, sorted by error per weight, largest first.
+
+    A layer's weight count stands in for the time that quantizing it saves.
+    """
     graph = onnx.load(model / MODEL)
-    rounded = {*operators, "Gemm"} if "MatMul" in operators else set(operators)  # it makes MatMuls
+    # The quantizer turns each Gemm into a MatMul.
+    rounded = {*operators, "Gemm"} if "MatMul" in operators else set(operators)
     sizes = _add_switches(graph.graph, rounded & _WEIGHTS.keys())
     with TemporaryDirectory() as scratch:
         save(graph, Path(scratch))
@@ -44,12 +48,12 @@ def rank_layers(
         return [session.run(feed | {_SWITCH: np.array(layer)}) for feed in feeds]
 
     exact = outputs(-1)
-    harm = {name: loss([*zip(outputs(n), exact, strict=True)]) for n, name in enumerate(sizes)}
-    return dict(sorted(harm.items(), key=lambda layer: -layer[1] / sizes[layer[0]]))
+    errors = {name: loss([*zip(outputs(n), exact, strict=True)]) for n, name in enumerate(sizes)}
+    return dict(sorted(errors.items(), key=lambda layer: -layer[1] / sizes[layer[0]]))
 
 
 def _add_switches(graph: onnx.GraphProto, operators: Collection[str]) -> dict[str, int]:
-    """Gives each layer a twin that rounds as int8 does, so that one session tries them all.
+    """Adds a switchable fake-quantized copy of each layer, so that one session tests them all.
 
     Returns the size of each layer's weights.
     """
@@ -68,7 +72,7 @@ def _add_switches(graph: onnx.GraphProto, operators: Collection[str]) -> dict[st
             inputs[place] = f"{own}.weights{place}"
             rounded = _rounded(numpy_helper.to_array(tensor), node)
             graph.initializer.append(numpy_helper.from_array(rounded, inputs[place]))
-        if 0 not in tensors:  # it is an activation
+        if 0 not in tensors:  # input 0 is an activation
             parts, inputs[0] = [f"{own}.{part}" for part in ("int8", "scale", "zero")], f"{own}.x"
             rounding = [
                 helper.make_node("DynamicQuantizeLinear", node.input[:1], parts),

@@ -16,13 +16,13 @@ _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 _HEAVY = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN|Pool|Norm|Tree|SVM|Linear")
 _PROVIDERS = {
     "cpu": ("CPUExecutionProvider", {}),
-    # By default, fp32 products keep 10 bits, and memory grows in powers of two.
+    # By default, fp32 matmuls use TF32's 10-bit mantissa, and the arena grows in powers of two.
     "cuda": ("CUDAExecutionProvider", {"use_tf32": 0, "arena_extend_strategy": "kSameAsRequested"}),
 }
 
 
 def require_provider(session: Any, provider: str) -> None:
-    """Arithmetic on shapes stays on the CPU by design. The model's real work must not."""
+    """Refuses a session whose heavy operators fall back to the CPU. Shape arithmetic may."""
     if (used := session.get_providers()[0]) != provider:
         raise RefusedError(
             f"ONNX Runtime would run on its {used}. It needs onnxruntime-gpu, and the CUDA and "
@@ -43,7 +43,7 @@ class OnnxRuntimeSession:
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.log_severity_level = 3  # its warnings about the graph mean nothing to a caller
+        options.log_severity_level = 3  # graph warnings are of no use to a caller
         if trace:
             options.enable_profiling, options.profile_file_prefix = True, str(trace)
         provider, settings = _PROVIDERS[device]
@@ -60,7 +60,7 @@ class OnnxRuntimeSession:
         self.inputs = {}
         for value in self.session.get_inputs():
             dtype = value.type.removeprefix("tensor(").removesuffix(")")
-            # It reports a scalar and a tensor of unknown rank alike.
+            # ONNX Runtime reports a scalar and a tensor of unknown rank the same way.
             dims = tuple(size or "?" for size in value.shape) or None
             self.inputs[value.name] = TensorSpec(_NUMPY_TYPES.get(dtype, dtype), dims)
 

@@ -1,6 +1,6 @@
 """Int8 embedding tables with a scale for each row.
 
-ONNX Runtime gives a whole table one scale, which its few large values set for all the words.
+ONNX Runtime uses one scale for a whole table, so a few large values cost every row its precision.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ _SMALLEST = 4096  # values; a smaller table saves nothing worth its error
 
 
 def quantize_tables(graph: onnx.GraphProto, keep_float: Collection[str]) -> int:
-    """Rewrites the graph in place. Gives the number of tables."""
+    """Rewrites the graph in place. Returns the number of tables quantized."""
     weights = {t.name: t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     readers, nodes, count = Counter(name for n in graph.node for name in n.input), [], 0
     for node in graph.node:
@@ -41,7 +41,7 @@ def quantize_tables(graph: onnx.GraphProto, keep_float: Collection[str]) -> int:
             helper.make_node("Mul", [f"{out}/whole", f"{out}/scales"], [out]),
         ]
         count += 1
-        for declared in (graph.input, graph.value_info):  # they would still call it float
+        for declared in (graph.input, graph.value_info):  # these still declare the table float
             for index in [index for index, value in enumerate(declared) if value.name == name]:
                 del declared[index]
     replace_nodes(graph, nodes)

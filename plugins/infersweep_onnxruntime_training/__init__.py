@@ -1,4 +1,7 @@
-"""Fine-tuning on ONNX Runtime. Its training build imports as `onnxruntime`, so it lives apart."""
+"""Fine-tuning on ONNX Runtime.
+
+Its training build also imports as `onnxruntime`, so it needs a separate environment.
+"""
 
 from typing import ClassVar
 
@@ -9,7 +12,7 @@ from infersweep_pytorch import PyTorch, checkpoint
 
 class OnnxRuntimeTraining(Backend):
     session = "infersweep_onnxruntime_training.runtime:OnnxRuntimeTrainer"
-    worker = PyTorch.worker  # it has Transformers at hand, to make the batch
+    worker = PyTorch.worker  # making the batch needs Transformers
     libraries = ("onnxruntime-training-cpu", "onnx")
     environment = "training"
     supports: ClassVar = {"source": ["checkpoint"], "measure.scope": ["training_step"]}

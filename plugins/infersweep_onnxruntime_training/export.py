@@ -15,7 +15,7 @@ _MOST_BYTES = 2**31
 
 
 def export(out: Path, *, model: Path, shape: Shape) -> None:
-    """At a fixed shape: with named axes, ONNX Runtime misses broadcasts in its gradients."""
+    """Exports a fixed shape: with dynamic axes, ONNX Runtime's gradients miss broadcasts."""
     session = PyTorchSession(model, torch.get_num_threads())
     parameters, names = dict(session.model.named_parameters()), list(session.inputs)
     if sum(weights.nbytes for weights in parameters.values()) >= _MOST_BYTES:
@@ -32,7 +32,7 @@ def export(out: Path, *, model: Path, shape: Shape) -> None:
         opset_version=_OPSET,
         dynamo=False,
         do_constant_folding=False,
-        keep_initializers_as_inputs=True,  # else parameters that are equal now become one
+        keep_initializers_as_inputs=True,  # else equal parameters are merged into one
     )
     exported = onnx.load(out / "model.onnx")
     del exported.graph.input[len(names) :]

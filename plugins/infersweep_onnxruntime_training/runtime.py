@@ -10,20 +10,20 @@ from typing import Any
 from infersweep.serving.tensors import Arrays, TensorSpec
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# The package imports its PyTorch optimizers, which we do not use. This spares gigabytes of torch.
+# The package imports its PyTorch optimizers, unused here. A stub avoids gigabytes of torch.
 sys.modules["onnxruntime.training.optim"] = ModuleType("optim")
 
 import onnx  # noqa: E402
 import onnxruntime  # noqa: E402
 from onnxruntime.training import api, artifacts, onnxblock  # noqa: E402
 
-_AS_IN_PYTORCH = 0  # the default is the variant that Transformers had, whose steps differ
+_AS_IN_PYTORCH = 0  # the default adam_mode is Transformers' old AdamW, whose updates differ
 
 
 def add_gradients(out: str, model: str, adamw: dict[str, Any]) -> None:
     graph = onnx.load(f"{model}/model.onnx")
     trained = json.loads(Path(model, "trained.json").read_bytes())
-    os.chdir(out)  # it may write a scratch file into the working folder
+    os.chdir(out)  # generate_artifacts may write a scratch file into the working folder
     try:
         artifacts.generate_artifacts(
             graph,
@@ -34,7 +34,7 @@ def add_gradients(out: str, model: str, adamw: dict[str, Any]) -> None:
             ),
         )
     except RuntimeError as error:
-        raise NotImplementedError(f"ONNX Runtime cannot differentiate it: {error}") from None
+        raise NotImplementedError(f"ONNX Runtime cannot differentiate the model: {error}") from None
     optimizer = onnx.load("optimizer_model.onnx")
     (mode,) = (a for node in optimizer.graph.node for a in node.attribute if a.name == "adam_mode")
     mode.i = _AS_IN_PYTORCH

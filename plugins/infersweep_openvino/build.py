@@ -1,4 +1,4 @@
-"""Converts ONNX to OpenVINO's format, and says what it is to be compiled for."""
+"""Converts ONNX to OpenVINO's format, and records the gears and precision to compile for."""
 
 import json
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ def convert(out: Path, *, model: Path, to_fp16: bool) -> None:
         print(error)
         cause = " ".join(str(error).rpartition("Summary:")[2].replace("--", "").split())[:200]
         raise UnsupportedError(
-            f"OpenVINO cannot read it ({cause}). Use backend=onnxruntime."
+            f"OpenVINO cannot read the model ({cause}). Use backend=onnxruntime."
         ) from None
-    for output in converted.outputs:  # one name each, and that the file's
+    for output in converted.outputs:  # keep only each output's name from the ONNX file
         output.set_names({output.node.friendly_name.removesuffix("/sink_port_0")})
     openvino.save_model(converted, out / MODEL, compress_to_fp16=to_fp16)
 

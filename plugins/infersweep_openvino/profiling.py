@@ -1,4 +1,4 @@
-"""OpenVINO's own counters."""
+"""Per-operator times from OpenVINO's performance counters."""
 
 from pathlib import Path
 

@@ -13,7 +13,7 @@ from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.steps import Facts
 from infersweep_openvino.session import MODEL, openvino
 
-os.environ["NNCF_CI"] = "1"  # its switch for telemetry
+os.environ["NNCF_CI"] = "1"  # turns NNCF's telemetry off
 with hiding("torch"):
     import nncf
     from nncf.quantization import advanced_parameters, range_estimator
@@ -26,7 +26,7 @@ def quantize(
     inputs = {one.any_name: TensorSpec(one.element_type.to_dtype().name) for one in source.inputs}
 
     class Examples:
-        """NNCF reads them several times."""
+        """An iterable rather than a generator, because NNCF reads the examples several times."""
 
         def __iter__(self) -> Iterator[Arrays]:
             return feeds(calibration, inputs)
@@ -52,7 +52,7 @@ def quantize(
         advanced_parameters=advanced,
     )
     if _count(quantized, "FakeQuantize") <= before:
-        raise UnsupportedError("Nothing to quantize: NNCF found no fp32 operator that it takes.")
+        raise UnsupportedError("Nothing to quantize: NNCF found no supported fp32 operator.")
     openvino.save_model(quantized, out / MODEL, compress_to_fp16=False)
     return int8_facts(full_range=not reduce_range, saturates=saturates)
 

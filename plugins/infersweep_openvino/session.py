@@ -24,7 +24,7 @@ class OpenVinoSession:
         description = json.loads((folder / DESCRIPTION).read_bytes())
         self._gears, self._outputs = description["gears"], description["outputs"]
         self._core = openvino.Core()
-        # Mapped weights would change, or vanish, with the file.
+        # Memory-mapped weights would change, or vanish, with the file.
         self._core.set_property({"ENABLE_MMAP": False})
         self._model = self._core.read_model(folder / MODEL)
         checks = _check_indices(self._model)
@@ -42,8 +42,9 @@ class OpenVinoSession:
         self._settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_HYPER_THREADING": True,  # else it takes fewer threads than the others have
-            "INFERENCE_PRECISION_HINT": description["computes_in"],  # it would choose bf16
+            "ENABLE_HYPER_THREADING": True,  # else it uses fewer threads than other backends
+            # Else OpenVINO would choose bf16.
+            "INFERENCE_PRECISION_HINT": description["computes_in"],
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
             "PERF_COUNT": profiled,
         }
@@ -77,10 +78,10 @@ class OpenVinoSession:
 
 
 def _check_indices(model: Any) -> list[tuple[str, Any]]:
-    """For each layer with indices that depend on the inputs, a flag that is 1 for a bad one.
+    """For each layer whose indices depend on the inputs, a flag that is 1 if one is out of range.
 
-    Left alone, Gather gives zeros, and a scatter writes past its buffer. The errors that some
-    operators raise are no help: on one thread, OpenVINO drops them.
+    Unchecked, Gather returns zeros, and a scatter writes past its buffer. The errors that some
+    operators raise are no help: with one thread, OpenVINO drops them.
     """
     variable, flags = set(), []
     for node in model.get_ordered_ops():
@@ -98,7 +99,7 @@ def _check_indices(model: Any) -> list[tuple[str, Any]]:
 
 
 def _bad_indices(node: Any) -> Any:
-    """Marks them, and has the node read 0 in their place."""
+    """Returns a mask of the out-of-range indices, and makes the node use index 0 instead."""
     kind, attributes = node.get_type_name(), node.get_attributes()
     table, indices, *others = node.input_values()
     if "ND" in kind:
@@ -113,7 +114,7 @@ def _bad_indices(node: Any) -> Any:
     zero = ops.constant(0, indices.element_type)
     above = ops.greater_equal(ops.subtract(indices, rows), zero)
     bad = ops.logical_or(above, ops.less(ops.add(indices, rows), zero))
-    if kind != "Gather":  # that one never reads outside
+    if kind != "Gather":  # Gather never reads out of bounds
         node.input(1).replace_source_output(ops.select(bad, zero, indices).output(0))
     return bad
 

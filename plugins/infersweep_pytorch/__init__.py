@@ -1,4 +1,4 @@
-"""Transformers' own model: the source that a checkpoint's variants are held to, and a contender."""
+"""PyTorch through Transformers: the reference for checkpoints, and a backend to sweep."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -33,7 +33,9 @@ class _Training(_Base):
         if variant != ("none", "none", "fp32") or manifest.profile:
             raise UnsupportedError("pytorch trains only eagerly, in fp32, and with no profile.")
         if manifest.backend.python:
-            raise UnsupportedError("pytorch trains only here. Leave out backend.python.")
+            raise UnsupportedError(
+                "pytorch trains only in this interpreter. Leave out backend.python."
+            )
         return checkpoint(request)
 
 
@@ -50,7 +52,7 @@ class PyTorch(_Base):
         if quantization.name != "none":
             if setting != ("fp32", "none", "cpu"):
                 raise UnsupportedError(
-                    "pytorch's dynamic_int8 runs only eagerly, beside fp32, on the CPU."
+                    "pytorch's dynamic_int8 runs only eagerly, with precision=fp32, on the CPU."
                 )
             arguments = {"model": model, "per_channel": quantization.per_channel is not False}
             return self.step("infersweep_pytorch.build:quantize", arguments)
@@ -64,7 +66,7 @@ class PyTorch(_Base):
 
 
 def checkpoint(request: Request) -> Step:
-    """The source's files. If it is to be trained and has no classifier, it gets a seeded one."""
+    """The checkpoint's files, plus a seeded classifier head if training needs one."""
     model = PyTorch().step("infersweep_pytorch.build:gather", {"source": request.source})
     if classes := request.task.new_head_classes:
         arguments = {"model": model, "classes": classes}

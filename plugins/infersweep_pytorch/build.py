@@ -18,7 +18,7 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 def gather(out: Path, *, source: Source) -> None:
-    """Copies, never links: a user's file may be rewritten in place."""
+    """Copies the files rather than linking them, since the user may overwrite them in place."""
     for file in source.files:
         shutil.copyfile(file, out / file.name)
     loading = {
@@ -32,7 +32,7 @@ def gather(out: Path, *, source: Source) -> None:
 
 
 def add_head(out: Path, *, model: Path, classes: int) -> Facts:
-    _derive(out, model)
+    _copy_metadata(out, model)
     torch.manual_seed(0)
     from_pretrained(model, num_labels=classes)[0].save_pretrained(out)
     return Facts(
@@ -41,8 +41,8 @@ def add_head(out: Path, *, model: Path, classes: int) -> Facts:
 
 
 def to_half_precision(out: Path, *, model: Path, precision: str, cpu: Cpu | None) -> Facts:
-    """`cpu` is None if a GPU is to run it."""
-    _derive(out, model, dtype=_DTYPES[precision])
+    """`cpu` is None if the model will run on a GPU."""
+    _copy_metadata(out, model, dtype=_DTYPES[precision])
     load_model(model).to(getattr(torch, _DTYPES[precision])).save_pretrained(out)
     is_native = not cpu or cpu.computes_in(precision)
     return Facts(notes=() if is_native else (storage_only_note("PyTorch", precision),))
@@ -50,7 +50,7 @@ def to_half_precision(out: Path, *, model: Path, precision: str, cpu: Cpu | None
 
 def quantize(out: Path, *, model: Path, per_channel: bool) -> None:
     """Safe on any CPU: PyTorch scales activations to 7 bits, so no product saturates."""
-    _derive(out, model)
+    _copy_metadata(out, model)
     loaded = load_model(model)
     saved = {name: tensor.clone().contiguous() for name, tensor in loaded.state_dict().items()}
     linear = [name for name, layer in loaded.named_modules() if type(layer) is torch.nn.Linear]
@@ -66,15 +66,15 @@ def quantize(out: Path, *, model: Path, per_channel: bool) -> None:
 
 def mark_compiled(out: Path, *, model: Path) -> Facts:
     link_files(model, out)
-    _derive(out, model, compiled=True)
+    _copy_metadata(out, model, compiled=True)
     return Facts(
-        notes=("torch.compile works in each new process's first call, which is not timed.",)
+        notes=("torch.compile compiles in each new process's first call, which is not timed.",)
     )
 
 
-def _derive(out: Path, model: Path, **changes: object) -> None:
+def _copy_metadata(out: Path, model: Path, **changes: object) -> None:
     for file in (model / "config.json", *model.glob("*.py")):
         (out / file.name).unlink(missing_ok=True)
         shutil.copyfile(file, out / file.name)
-    (out / LOADING).unlink(missing_ok=True)  # it may be a link to the other artifact's
+    (out / LOADING).unlink(missing_ok=True)  # it may be a link to the input artifact's file
     (out / LOADING).write_text(json.dumps(json.loads((model / LOADING).read_bytes()) | changes))

@@ -1,4 +1,4 @@
-"""PyTorch's own profiler."""
+"""Per-operator times from PyTorch's profiler."""
 
 from pathlib import Path
 

@@ -20,11 +20,12 @@ LOADING, INT8_WEIGHTS = "loading.json", "int8.safetensors"
 def _auto_class(loading: dict[str, Any]) -> Any:
     if "auto_class" in loading:
         return getattr(modeling_auto, loading["auto_class"])
-    return transformers.pipelines.SUPPORTED_TASKS[loading["task"]]["pt"][0]  # format 1
+    # Artifacts of format 1 store only the task.
+    return transformers.pipelines.SUPPORTED_TASKS[loading["task"]]["pt"][0]
 
 
 def from_pretrained(folder: Path, **settings: Any) -> tuple[Any, dict[str, Any]]:
-    """The model, and Transformers' report of the weights that it missed."""
+    """The model, and Transformers' loading report, which lists missing weights."""
     loading = json.loads((folder / LOADING).read_bytes())
     model, report = _auto_class(loading).from_pretrained(
         folder,
@@ -46,7 +47,7 @@ def load_model(folder: Path) -> Any:
             model = kind.from_config(config, trust_remote_code=trusted, dtype=torch.float32)
         return _with_int8_weights(model, load_file(folder / INT8_WEIGHTS)).eval()
     model, report = from_pretrained(folder)
-    # Transformers fills these with random numbers. An encoder's pooler is not in its output.
+    # Missing weights would be random. An encoder's pooler is exempt: its output is not used.
     if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
         raise RefusedError(
             f"The checkpoint has no weights for {', '.join(missing[:4])}: it was not trained for "
@@ -56,7 +57,7 @@ def load_model(folder: Path) -> Any:
 
 
 def _with_int8_weights(model: Any, saved: dict[str, Any]) -> Any:
-    """PyTorch saves its quantized layers only as a pickle, so they are made anew."""
+    """Rebuilds the quantized layers, which PyTorch can save only as a pickle."""
     scales = {
         key.removesuffix(".scales"): saved.pop(key)
         for key in list(saved)
@@ -81,7 +82,8 @@ class PyTorchSession:
                 raise RefusedError(
                     f"PyTorch {torch.__version__} finds no GPU. Install its CUDA build."
                 )
-            # TF32 keeps 10 bits. Convolutions use it by default, and products in some containers.
+            # TF32 has 10 mantissa bits. Convolutions default to it, as do matmuls in some
+            # containers.
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         self.model = model = load_model(folder).to(device)
         self.dtype, self.device = model.dtype, model.device.type
@@ -90,7 +92,7 @@ class PyTorchSession:
         else:
             names = ["input_ids", "attention_mask"]
             accepted = inspect.signature(model.forward).parameters
-            # GPT-2 accepts segments, and would add a token's embedding for each.
+            # GPT-2 accepts token_type_ids, but would add a word embedding for each.
             if "token_type_ids" in accepted and not model.config.model_type.startswith("gpt"):
                 names.append("token_type_ids")
             self.inputs = dict.fromkeys(names, TensorSpec("int64"))

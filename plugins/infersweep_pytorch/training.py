@@ -16,7 +16,7 @@ class PyTorchTrainer(PyTorchSession):
     def __init__(self, folder: Path, threads: int, device: str = "cpu") -> None:
         super().__init__(folder, threads, device)
         self.inputs["labels"] = TensorSpec("int64")
-        # Fused, as Transformers' own PyTorchTrainer has it.
+        # Fused AdamW is the default of Transformers' Trainer.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), **ADAMW, fused=True)
 
     def forward(self, tensors: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""TVM on the local CPU: ONNX through Relax, with our own kernels."""
+"""TVM on the local CPU: ONNX through Relax, with custom kernels."""
 
 import os
 import shutil
@@ -28,7 +28,8 @@ class Tvm(Backend):
     fixes_shapes = True
     options = TvmOptions
     tunes = True
-    supports: ClassVar = {"optimization": ["none", "exact"]}  # it always applies those rewrites
+    # TVM always applies the `exact` rewrites.
+    supports: ClassVar = {"optimization": ["none", "exact"]}
 
     def plan(self, request: Request) -> Step:
         _require_compiler()
@@ -40,10 +41,10 @@ class Tvm(Backend):
         untuned = self.step("infersweep_tvm.build:compile_model", arguments)
         if not tuning.wanted:
             return untuned
-        from infersweep.bench.search import Evaluator  # it imports SciPy, which --help need not
+        from infersweep.bench.search import Evaluator  # lazy: --help need not load SciPy
 
         given = read_trials(tuning.records) if tuning.records else []
-        settings = tuning.replace(records=None)  # their content counts, not their path
+        settings = tuning.replace(records=None)  # the cache key has their content, not their path
         journal = search_folder(manifest.cache_dir, untuned, given, settings.replace(trials=0))
         return self.step(
             "infersweep_tvm.tuning.step:tune",
@@ -59,7 +60,7 @@ class Tvm(Backend):
 
 
 def _require_compiler() -> None:
-    """Looks where TVM will."""
+    """Looks for a compiler in the places where TVM looks."""
     chosen = os.environ.get("CXX") or os.environ.get("CC")
     if not any(
         map(shutil.which, [chosen] if chosen else ["g++", "gcc", "clang++", "clang", "c++", "cc"])

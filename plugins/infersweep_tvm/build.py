@@ -45,7 +45,7 @@ def compile_model(out: Path, *, machine: Machine, cpu: Cpu, **gears: Path) -> Fa
 
 
 def read_programs(models: Iterable[Path]) -> list[Program]:
-    """One for each gear. Equal weights become one array, so gears cost no memory."""
+    """Reads one program per gear. Equal weights share one array, so gears add no memory."""
     seen: dict[object, Any] = {}
 
     def shared(array: Any) -> Any:

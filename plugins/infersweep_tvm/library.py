@@ -1,4 +1,4 @@
-"""Imports TVM. Left alone it would import torch too, and the two can crash in one process."""
+"""Imports TVM with torch hidden: TVM would import it, and the two can crash in one process."""
 
 from typing import Any, TypeAlias
 

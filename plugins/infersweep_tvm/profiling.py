@@ -24,7 +24,7 @@ def profile(folder: Path, threads: int, inputs: Arrays, seconds: float) -> list[
 
 
 def kernel_seconds(session: TvmSession, inputs: Arrays, seconds: float) -> dict[str, float]:
-    """What each takes of one call. The session stays instrumented, so it is not timed later."""
+    """Each kernel's seconds per call. The session stays instrumented: do not time it later."""
     calls: list[dict[str, float]] = []
     feed, start = feed_for(session.inputs, inputs), 0.0
 

@@ -36,8 +36,9 @@ T = TypeVar("T")
 class TvmSession:
     """Takes one call at a time, from any thread.
 
-    TVM gives each calling thread a pool of its own, which can never grow. So the thread that
-    loads a session runs it only if its pool fits, and all other calls go to one helper thread.
+    TVM gives each calling thread a separate thread pool, which can never grow. So a call runs on
+    the calling thread only if that thread's pool matches this session's threads and cores. All
+    other calls go to one helper thread.
     """
 
     def __init__(self, folder: Path, threads: int) -> None:
@@ -62,9 +63,11 @@ class TvmSession:
             tensors = {
                 name: tvm.runtime.empty(shape, about["inputs"][name]) for name, shape in shapes
             }
-            # Bound once: handing a hundred weights over from Python on each call is slow.
-            own = (weights[index] for index in gear["weights"])
-            self.machine.save_function(f"gear{number}", f"run{number}", *tensors.values(), *own)
+            # The arguments are bound once: passing a hundred weights from Python per call is slow.
+            gear_weights = (weights[index] for index in gear["weights"])
+            self.machine.save_function(
+                f"gear{number}", f"run{number}", *tensors.values(), *gear_weights
+            )
             self._calls.append((tensors, self.machine[f"run{number}"], gear.get("checks", [])))
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -90,9 +93,9 @@ class TvmSession:
 
 
 class _Helper:
-    """A thread with a pool, which ends with this object.
+    """A thread with a TVM thread pool. The thread ends when this object is collected.
 
-    An executor would refuse work once the main thread has ended, though a server's others go on.
+    An executor would refuse work after the main thread ends, while a server's other threads run on.
     """
 
     def __init__(self, threads: int, cores: Sequence[int]) -> None:
@@ -117,26 +120,27 @@ class _Helper:
 
 
 def start_threads(threads: int, cores: Sequence[int] = ()) -> None:
-    """Makes this thread's pool. Left alone, TVM takes half of all CPUs, allowed or not."""
+    """Starts this thread's pool. By default, TVM takes half of all CPUs and ignores affinity."""
     allowed = list(cores) or sorted(os.sched_getaffinity(0))
     configure, names = tvm.get_global_func("runtime.config_threadpool"), list(map(str, allowed))
     configure(_ONE_CORE_FOR_EACH_THREAD, threads, names[:threads])
-    if 1 < threads < len(allowed):  # pinned, all sessions would crowd onto the first cores
+    if 1 < threads < len(allowed):  # if pinned, all sessions would crowd the first cores
         configure(_SHARED_CORES, threads, names)
-    os.sched_setaffinity(0, allowed)  # it narrows the caller too, and all that the caller starts
+    # Undo TVM's pinning of the caller, which its children would inherit.
+    os.sched_setaffinity(0, allowed)
     _this_thread.pool = os.getpid(), threads, allowed
 
 
 def _load_library(code: bytes) -> Any:
-    """From a copy that has no name, so that nobody can change the code once it is loaded."""
+    """Loads the library from an anonymous copy, so that the code cannot change once loaded."""
     in_memory = hasattr(os, "memfd_create")  # conda's Python may lack it
     with (
         os.fdopen(os.memfd_create(LIBRARY), "wb") if in_memory else tempfile.TemporaryFile() as file
     ):
         file.write(code)
         file.flush()
-        # dlopen knows a library by its path, and descriptors are reused. So the path also spells
-        # the code's hash, in steps that lead nowhere.
+        # dlopen caches libraries by path, and descriptor numbers are reused. So the path also
+        # encodes the code's hash, as redundant `/` and `./` components.
         bits = f"{int.from_bytes(hashlib.sha256(code).digest()[:16], 'big'):b}"
         path = f"/proc/self/fd/{bits.replace('0', '/').replace('1', './')}{file.fileno()}"
         library = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
@@ -145,7 +149,7 @@ def _load_library(code: bytes) -> Any:
 
 
 def allocate(size: int) -> NDArray[Any]:
-    """Bytes on huge pages, where the system allows: streaming weights then misses no TLB."""
+    """Allocates huge pages where the system allows, so streaming weights avoids TLB misses."""
     memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -18,14 +18,14 @@ _INSTRUCTION_SETS = {
 
 @dataclass(frozen=True)
 class Processor:
-    """What schedules need to know."""
+    """The CPU properties that schedules depend on."""
 
     lanes: int
     registers: int
     threads: int
 
     def lanes_for(self, extent: int) -> int:
-        """The widest vector that fits. A width that is no power of two is many times slower."""
+        """The widest power-of-two vector that fits. Other widths are many times slower."""
         return min(self.lanes, 1 << (extent.bit_length() - 1))
 
 
@@ -34,7 +34,9 @@ def llvm_target(mcpu: str | None = None, triple: str | None = None) -> Any:
     settings = {"kind": "llvm", "mtriple": triple or codegen.llvm_get_system_triple()}
     known = [str(name) for name in codegen.llvm_get_cpu_archlist(tvm.target.Target(settings))]
     if mcpu and mcpu not in known:
-        raise UnsupportedError(f"LLVM has no CPU {mcpu} of this kind. {suggest(mcpu, known)}")
+        raise UnsupportedError(
+            f"LLVM has no CPU {mcpu} for this architecture. {suggest(mcpu, known)}"
+        )
     return tvm.target.Target(settings | {"mcpu": mcpu or codegen.llvm_get_system_cpu()})
 
 
@@ -44,7 +46,10 @@ def instruction_sets(target: Any) -> list[str]:
 
 
 def runnable_target(mcpu: str | None, cpu: Cpu) -> Any:
-    """Hypervisors hide instruction sets, so the CPU's model name alone is no guarantee."""
+    """A target that this CPU can run.
+
+    Hypervisors hide instruction sets, so the CPU's model name alone is no guarantee.
+    """
     target = llvm_target(mcpu)
     missing = [name for name in instruction_sets(target) if name not in cpu.instruction_sets]
     if missing and mcpu:

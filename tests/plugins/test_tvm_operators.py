@@ -115,15 +115,15 @@ def test_old_opsets_are_upgraded(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "reason"),
     [
-        ("n = NonMaxSuppression(x, s) y = Cast<to=1>(n)", "NonMaxSuppression gives depend on"),
+        ("n = NonMaxSuppression(x, s) y = Cast<to=1>(n)", "NonMaxSuppression depend on"),
         ("q, k, z = DynamicQuantizeLinear(x) y = Cast<to=1>(q)", "quantized .* DynamicQuantize"),
-        ("i = Cast<to=7>(s) d = ReduceMax<keepdims=0>(i) y = OneHot(i, d, two)", "its OneHot"),
+        ("i = Cast<to=7>(s) d = ReduceMax<keepdims=0>(i) y = OneHot(i, d, two)", "graph's OneHot"),
         *(
             (
                 f"""m = ReduceMax<keepdims=0>(x) c = Cast<to=9>(m) y = If(c) <
                 then_branch = a () => (float[] a) {{ a = Neg(x) }},
                 else_branch = b () => (float[] b) {{ b = MatMul(x, {weights}) }}>""",
-                "branches of its If depend on the data",
+                "branches of the graph's If depend on the data",
             )
             for weights in ("fitting", "other")
         ),
@@ -140,7 +140,7 @@ def test_a_failure_in_a_later_pass_names_the_operator_too(tmp_path, monkeypatch,
     # Without its legalizer, TVM fails in code generation on the operators that we leave to it.
     monkeypatch.setattr(relax.transform, "LegalizeOps", relax.transform.Normalize)
     model = model_of("float[4] x", "a = Relu(x) b = Sin(a) y = Add(a, b)")
-    with pytest.raises(UnsupportedError, match="cannot compile its Sin"):
+    with pytest.raises(UnsupportedError, match="cannot compile the graph's Sin"):
         built(model, tmp_path, {"x": np.ones(4)})
     assert "Traceback" in capsys.readouterr().err
 

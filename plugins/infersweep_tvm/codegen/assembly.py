@@ -19,7 +19,7 @@ from infersweep_tvm.session import DESCRIPTION, LIBRARY, WEIGHTS
 from infersweep_tvm.target import Processor
 
 PIPELINE = "infersweep"
-_LARGEST_EMBEDDED = 64  # elements; some of TVM's operators must see their small constants
+_LARGEST_EMBEDDED = 64  # elements; some TVM operators need their small constants inline
 
 
 def assemble(
@@ -29,7 +29,7 @@ def assemble(
     target: Any,
     processor: Processor,
 ) -> None:
-    """One function for each gear. A workload that `schedules` does not name gets its default."""
+    """Builds a function per gear. A workload missing from `schedules` gets its default."""
     compile_module(out, programs, schedules, target, processor).export_library(str(out / LIBRARY))
 
 
@@ -40,7 +40,7 @@ def compile_module(
     target: Any,
     processor: Processor,
 ) -> Any:
-    """Writes the weights and the description. Gives the code, not yet linked."""
+    """Writes the weights and the description. Returns the compiled module, not yet linked."""
     with (out / WEIGHTS).open("wb") as file:
         writer = _ModuleWriter(
             shared_packing(programs, schedules, processor), processor, WeightsFile(file)
@@ -68,7 +68,7 @@ def compile_module(
     with target:
         module = tvm.transform.Sequential(stock_passes)(module)
     for name, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc) and not _is_own(function):
+        if isinstance(function, tirx.PrimFunc) and not _is_custom_kernel(function):
             module[name] = scheduled(function, processor)
     # Relax plans the buffers here, so that tensors which are never live together share one.
     return relax.build(module, target, tir_pipeline=PIPELINE)
@@ -85,7 +85,7 @@ class _ModuleWriter:
         self._parameters: dict[int, Any] = {}
 
     def add_gear(self, name: str, program: Program) -> dict[str, Any]:
-        """Gives its inputs' shapes, the numbers of the weights that follow them, and its checks."""
+        """Adds a gear's function. Returns its input shapes, weight indices and check messages."""
         builder, self._parameters = self.builder, {}
         self._values = {
             tensor: relax.Var(f"input{number}", relax.TensorType(tensor.shape, tensor.dtype))
@@ -146,12 +146,12 @@ class _ModuleWriter:
         return self._parameters.setdefault(number, relax.Var(f"weights{number}", kind))
 
 
-def _is_own(function: Any) -> bool:
+def _is_custom_kernel(function: Any) -> bool:
     return OWN_KERNEL in function.attrs
 
 
 def _tir_pipeline() -> tuple[Any, Any, Any]:
-    """Our kernels are written already lowered. TVM's thirty passes would only slow their build."""
+    """Custom kernels are already lowered, so they skip TVM's thirty passes and build faster."""
     stock, for_host, for_device = tirx.get_tir_pipeline("s_tir")
     unwrap = tirx.transform.prim_func_pass(
         lambda function, *_: function.with_body(function.body.block.body), opt_level=0
@@ -160,8 +160,10 @@ def _tir_pipeline() -> tuple[Any, Any, Any]:
 
     def lower(module: Any, _: Any) -> Any:
         lowered = tvm.IRModule(attrs=module.attrs)
-        for own, passes in ((True, short), (False, stock)):
-            part = {name: f for name, f in module.functions_items() if _is_own(f) == own}
+        for is_custom, passes in ((True, short), (False, stock)):
+            part = {
+                name: f for name, f in module.functions_items() if _is_custom_kernel(f) == is_custom
+            }
             lowered.update(passes(tvm.IRModule(part)))
         return lowered
 

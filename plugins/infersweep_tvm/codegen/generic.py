@@ -1,4 +1,4 @@
-"""A parallel, vectorised schedule for any operator that has no kernel of ours."""
+"""A parallel, vectorised schedule for any operator that has no custom kernel."""
 
 import math
 from contextlib import suppress
@@ -12,7 +12,7 @@ from infersweep_tvm.target import Processor
 def scheduled(function: Any, processor: Processor) -> Any:
     body = function.body
     if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
-        return function  # TVM wrote its loops by hand, as for a scan or a sort
+        return function  # its loops are handwritten, as in TVM's scan or sort
     schedule = s_tir.Schedule(function, error_render_level="none")
     remaining = []
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
@@ -21,7 +21,7 @@ def scheduled(function: Any, processor: Processor) -> Any:
         except s_tir.ScheduleError:  # an output, or a reduction
             remaining.append(block)
     for block in remaining:
-        with suppress(s_tir.ScheduleError):  # it stays serial, and right
+        with suppress(s_tir.ScheduleError):  # the block then stays serial, which is still correct
             _schedule_block(schedule, block, processor)
     return schedule.mod["main"]
 
@@ -42,7 +42,7 @@ def _schedule_block(schedule: Any, block: Any, processor: Processor) -> None:
     work = math.prod(int(schedule.get(loop).extent) for loop in loops)
     lanes = math.gcd(int(schedule.get(spatial[-1]).extent), processor.lanes)
     rows, vector = schedule.split(spatial.pop(), [None, lanes])
-    # A long row stays a loop of its own: dividing to find its index would cost more than the work.
+    # A long row stays a separate loop: the index divisions of a fused one cost more than the work.
     outer = [*spatial, rows]
     if math.prod(int(schedule.get(loop).extent) for loop in spatial) >= 4 * processor.threads:
         outer = spatial

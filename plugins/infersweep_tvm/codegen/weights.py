@@ -10,7 +10,7 @@ from infersweep_tvm.session import ALIGNMENT
 
 
 class WeightsFile:
-    """Weights stay out of the library, which links in no time for it. Equal ones are kept once."""
+    """Keeps weights out of the library, so that it links fast. Equal arrays are stored once."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file

@@ -1,4 +1,4 @@
-"""Finds the operator that TVM fails on. Its passes see whole modules, and do not say."""
+"""Finds the operator that TVM fails on. TVM's passes work on whole modules and do not name it."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import onnx
 
 
 def failing_operator(model: onnx.ModelProto, build: Callable[[onnx.ModelProto], object]) -> str:
-    """The last operator of the shortest part of the model that does not build, if there is one."""
+    """The operator that ends the shortest prefix of the model that fails to build, if any."""
     nodes = model.graph.node
 
     def fails(last: int) -> bool:

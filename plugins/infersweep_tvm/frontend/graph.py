@@ -13,17 +13,17 @@ from infersweep.serving.tensors import Shape
 from infersweep_tvm.frontend.importer import import_onnx, static_shape
 from infersweep_tvm.library import relax, tvm
 
-_STEPS = (
+_DISCONTINUOUS = (
     *("argmax", "argmin", "astype", "ceil", "equal", "floor", "floor_divide", "floor_mod"),
     *("greater", "greater_equal", "less", "less_equal", "mod", "not_equal", "round", "sign"),
     *("topk", "trunc"),
 )
-"""Discontinuous operators: the last bit of an argument can change the whole result."""
+"""With these operators, the last bit of an argument can change the whole result."""
 _INEXACT = (
     *("erf", "exp", "matmul", "mean", "nn.conv1d", "nn.conv2d", "nn.conv3d", "nn.layer_norm"),
     *("nn.softmax", "sigmoid", "tanh"),
 )
-"""No two runtimes agree on the last bit of these, whatever they are given."""
+"""Runtimes differ in the last bit of these operators even on identical inputs."""
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Node:
     shape: Shape
     dtype: str
     expr: Any = None
-    """What Relax had, for the operators that stay TVM's."""
+    """The Relax expression, for operators that are left to TVM."""
     constant: NDArray[Any] | None = None
     users: list["Node"] = field(default_factory=list, repr=False)
     exact: bool = False
@@ -52,7 +52,7 @@ class Node:
 
     @property
     def is_float(self) -> bool:
-        """Whether our kernels can take it."""
+        """Whether the node and its arguments are non-empty float32, as custom kernels require."""
         return all(node.dtype == "float32" and all(node.shape) for node in (self, *self.args))
 
 
@@ -61,11 +61,11 @@ class Graph:
     inputs: dict[str, Node]
     outputs: dict[str, Node]
     nodes: list[Node]
-    """Each after its arguments."""
+    """In topological order."""
     checks: list[tuple[str, Node]]
-    """Error messages, each with the flag that calls for it."""
+    """Error messages, each with the flag that triggers it."""
     functions: dict[str, Any]
-    """The loops that the importer wrote itself, as for Pad."""
+    """The TIR functions that the importer generated, as for Pad."""
 
 
 def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
@@ -92,11 +92,11 @@ def graph_of(model: onnx.ModelProto, shared: Callable[[Any], Any] = np.asarray) 
         known[binding.var] = node_for(binding.value)
     result = node_for(main.body.body)
     names = [output.name for output in model.graph.output]
-    results = _restated(result.args if len(names + messages) > 1 else [result])
+    results = _simplify_graph(result.args if len(names + messages) > 1 else [result])
     outputs = dict(zip(names, results[: len(names)], strict=True))
     checks = list(zip(messages, results[len(names) :], strict=True))
     inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
-    nodes = _in_order([*inputs.values(), *results])
+    nodes = _topological_order([*inputs.values(), *results])
     for node in nodes:
         for argument in node.args:
             argument.users.append(node)
@@ -107,7 +107,7 @@ def graph_of(model: onnx.ModelProto, shared: Callable[[Any], Any] = np.asarray) 
 
 
 def with_arguments(expr: Any, next_argument: Callable[[], Any], adopt: Callable[[Any], Any]) -> Any:
-    """The same Relax expression on other tensors, with each function that it calls adopted."""
+    """Rebuilds a Relax expression on new tensors. Functions that it calls go through `adopt`."""
     if isinstance(expr, tvm.ir.GlobalVar):
         return adopt(expr)
     if isinstance(expr, relax.Var | tvm.ir.GenericConst) and not _is_number(expr):
@@ -149,12 +149,14 @@ def _constant(value: Any) -> Node:
     return Node("constant", [], array.shape, array.dtype.name, constant=array)
 
 
-def _restated(results: list[Node]) -> list[Node]:
-    nodes, simplified = _in_order(results), dict[Node, Node]()
+def _simplify_graph(results: list[Node]) -> list[Node]:
+    nodes, simplified = _topological_order(results), dict[Node, Node]()
     for node in reversed(nodes):
-        is_step = node.op in _STEPS and not (node.op == "astype" and "float" in node.dtype)
+        is_discontinuous = node.op in _DISCONTINUOUS and not (
+            node.op == "astype" and "float" in node.dtype
+        )
         for argument in node.args:
-            argument.exact |= is_step or (node.exact and node.op not in _INEXACT)
+            argument.exact |= is_discontinuous or (node.exact and node.op not in _INEXACT)
     for node in nodes:
         node.args = [simplified[argument] for argument in node.args]
         simplified[node] = _simplified(node)
@@ -162,7 +164,7 @@ def _restated(results: list[Node]) -> list[Node]:
 
 
 def _simplified(node: Node) -> Node:
-    """Restates an operator in the forms that kernels and epilogues have."""
+    """Rewrites an operator into the forms that the kernels and epilogues support."""
 
     def like(op: str, *args: Node) -> Node:
         return Node(op, list(args), node.shape, node.dtype, node.expr, exact=node.exact)
@@ -194,8 +196,8 @@ def _simplified(node: Node) -> Node:
     return node
 
 
-def _in_order(roots: list[Node]) -> list[Node]:
-    """What the roots need, depth first."""
+def _topological_order(roots: list[Node]) -> list[Node]:
+    """The nodes that the roots depend on, in depth-first post-order."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]

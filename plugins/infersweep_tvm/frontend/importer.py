@@ -1,4 +1,4 @@
-"""TVM's ONNX importer, mended where it would be wrong or hide an operator from fusion."""
+"""TVM's ONNX importer, patched where it would be wrong or hide an operator from fusion."""
 
 import re
 import traceback
@@ -20,7 +20,7 @@ _PAIRWISE = {"Max": relax.op.maximum, "Min": relax.op.minimum, "Sum": relax.op.a
 
 
 def import_onnx(model: onnx.ModelProto) -> tuple[Any, list[str]]:
-    """Gives a module, and the message for each index check. Their flags follow its outputs."""
+    """Returns a module and each index check's message. The checks' flags follow the outputs."""
     graph = model.graph
     if quantized := sorted({n.op_type for n in graph.node if _QUANTIZED.search(n.op_type)}):
         raise UnsupportedError(
@@ -28,15 +28,17 @@ def import_onnx(model: onnx.ModelProto) -> tuple[Any, list[str]]:
             "model, or use backend=onnxruntime."
         )
     if branching := control_flow(graph):
-        raise UnsupportedError(f"The branches of its {branching} depend on the data. {USE_ANOTHER}")
-    # Left to read the shapes itself, it takes an axis of size 0 for a dynamic one.
+        raise UnsupportedError(
+            f"The branches of the graph's {branching} depend on the data. {USE_ANOTHER}"
+        )
+    # Without explicit shapes, the importer treats an axis of size 0 as dynamic.
     shapes = {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim] for v in graph.input}
     importer, outputs = _Importer(shapes), len(graph.output)
     try:
         module = importer.from_onnx(graph, opset(model))
     except tvm.error.OpNotImplemented as error:
         names = str(error).rpartition(": ")[2]
-        raise UnsupportedError(f"TVM has no {names}. {USE_ANOTHER}") from None
+        raise UnsupportedError(f"TVM does not support {names}. {USE_ANOTHER}") from None
     finally:
         del graph.output[outputs:]
     passes = relax.transform
@@ -47,10 +49,10 @@ def import_onnx(model: onnx.ModelProto) -> tuple[Any, list[str]]:
 
 
 def failure_of(operator: str, error: Exception) -> UnsupportedError:
-    """Logs the traceback."""
+    """Logs the traceback, and returns an error that names the operator."""
     traceback.print_exception(error)
     cause = in_brief(error)[:200].rstrip(".") or type(error).__name__
-    return UnsupportedError(f"TVM cannot compile its {operator} ({cause}). {USE_ANOTHER}")
+    return UnsupportedError(f"TVM cannot compile the graph's {operator} ({cause}). {USE_ANOTHER}")
 
 
 def static_shape(expr: Any) -> Shape | None:
@@ -72,7 +74,7 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
 
     def _convert_operator(self, name: str, inputs: Any, attributes: Any, version: int) -> Any:
         unshaped = UnsupportedError(
-            f"The shapes that its {name} gives depend on the data. {USE_ANOTHER}"
+            f"The output shapes of the graph's {name} depend on the data. {USE_ANOTHER}"
         )
         if name == "NonMaxSuppression":  # the importer would fail before it gave a shape
             raise unshaped
@@ -91,7 +93,7 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
 
     def _check_indices(self, name: str, inputs: Any, attributes: Any, version: int) -> None:
         shapes = [one if one is None else _shape(one) for one in inputs]
-        if name == "MaxUnpool":  # it indexes its own output
+        if name == "MaxUnpool":  # its indices refer to its output
             shapes[0] = _shape(super()._convert_operator(name, inputs, attributes, version))
         for place, sizes in table_sizes(name, shapes, attributes).items():
             inputs[place], flag = bounded(self.bb, inputs[place], sizes)
@@ -103,7 +105,10 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
                 )
 
     def _convert(self, name: str, inputs: Any, attributes: Any, version: int) -> Any:
-        """TVM's own makes finished loops of Clip and `same` padding, and stacks what Sum adds."""
+        """Replaces TVM's converters that are wrong or block fusion.
+
+        TVM lowers Clip and `same` padding straight to loops, and stacks the inputs of Sum.
+        """
         op, x = relax.op, inputs[0]
         if name == "BatchNormalization" and attributes.get("training_mode"):
             raise NotImplementedError("It would use the stored statistics in training mode")
@@ -120,7 +125,7 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
             return self._pairwise("Max", x, relax.const(0, x.ty.dtype))
         if name == "Sign" and "float" in str(x.ty.dtype):
             return op.where(op.isnan(x), x, op.sign(x))
-        if name == "IsInf":  # TVM's own ignores which signs are asked for
+        if name == "IsInf":  # TVM's converter ignores which signs are asked for
             found = op.isinf(x)
             for key, other in (("detect_negative", op.greater), ("detect_positive", op.less)):
                 if not attributes.get(key, 1):
@@ -142,7 +147,7 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         return self.bb.normalize(result)
 
     def _layer_norm(self, inputs: Any, attributes: Any) -> Any:
-        """TVM's own takes the axes from the gains' rank, and gives 0 for the statistics."""
+        """TVM's converter takes the axes from the scale's rank, and returns 0 as statistics."""
         op, emit, rank = relax.op, self.bb.emit, len(_shape(inputs[0]))
         dtype = str(inputs[0].ty.dtype)
         wide = "float64" if dtype == "float64" else "float32"
@@ -160,14 +165,14 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
 
 
 def _shape(expr: Any) -> Shape:
-    """Of a tensor, or of the vector that a shape stands for."""
+    """The shape of a tensor. A Relax shape value counts as a vector."""
     if isinstance(expr.ty, relax.ShapeType):
         return (expr.ty.ndim,)
     return (static_shape(expr) or ()) if isinstance(expr.ty, relax.TensorType) else ()
 
 
 def _drops_nan(x: Any) -> bool:
-    """TVM's max and min give their second argument for a NaN. Our float32 kernels do not."""
+    """TVM's max and min return their second argument for a NaN. Custom float32 kernels do not."""
     return str(x.ty.dtype) in ("float16", "float64")
 
 

@@ -1,4 +1,4 @@
-"""TVM's gathers and scatters trust their indices. These are clamped, and a flag tells of it."""
+"""Clamps the indices of gathers and scatters, which TVM does not check, and flags bad ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,9 +30,9 @@ def table_sizes(
 
 
 def bounded(builder: Any, indices: Any, sizes: Shape) -> tuple[Any, Any]:
-    """Gives indices that lie in the table, and a flag that is 1 if the given ones did not.
+    """Returns the indices clamped to the table, and a flag that is 1 if any was out of range.
 
-    The flag is None if that is known already.
+    The flag is None if the indices need no check at run time.
     """
     op = relax.op
     if not isinstance(indices.ty, relax.TensorType) or 0 in map(int, indices.ty.shape.values):

@@ -15,17 +15,17 @@ _ERF_P, _ERF_A = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.45315202
 
 
 def exp(code: Code, x: Expr) -> Expr:
-    """Right over the whole range, denormal results included."""
+    """Accurate over the whole range, including denormal results."""
     lanes = lanes_of(x)
     fraction, n = _split_exp(code, clip(code, x, splat(-104.0, lanes), splat(89.0, lanes)))
-    half = code.let(n >> 1)  # 2^n itself may not be a float
-    # Zeroing a factor spares masked values an underflow, which is slow.
+    half = code.let(n >> 1)  # 2^n itself may not fit in a float
+    # A zero factor keeps masked values from underflowing, which is slow.
     rest = tirx.Select(x <= -104.0, splat(0.0, lanes), _two_to(n - half))
     return fraction * _two_to(half) * rest
 
 
 def quick_exp(code: Code, x: Expr) -> Expr:
-    """For terms of a sum. It gives 0 below -80, since arithmetic on denormals is very slow."""
+    """An exp for terms of a sum. It returns 0 below -80, since denormals are very slow."""
     lanes = lanes_of(x)
     x = code.let(clip(code, x, splat(-87.0, lanes), splat(89.0, lanes)))
     fraction, n = _split_exp(code, x)
@@ -33,7 +33,7 @@ def quick_exp(code: Code, x: Expr) -> Expr:
 
 
 def _split_exp(code: Code, x: Expr) -> tuple[Expr, Expr]:
-    """e^x as e^r 2^n. Only the low bits of n are right, and only those count."""
+    """Splits e^x into e^r 2^n. Only the low bits of n are valid, and only those are used."""
     x = code.let(x)
     shifted = code.let(x * math.log2(math.e) + _ROUND_TO_INTEGER)
     n = code.let(shifted - _ROUND_TO_INTEGER)
@@ -63,7 +63,7 @@ def tanh(code: Code, x: Expr) -> Expr:
 
 
 def clip(code: Code, x: Expr, low: Expr, high: Expr) -> Expr:
-    return tirx.min(high, tirx.max(low, x))  # in this order, NaN comes through
+    return tirx.min(high, tirx.max(low, x))  # this argument order propagates NaN
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -77,7 +77,7 @@ def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda code, *arguments: function(*arguments)
 
 
-def _keeping_nan(extreme: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
+def _propagating_nan(extreme: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     """TIR's max and min give their second argument if either is NaN."""
 
     def apply(code: Code, a: Expr, b: Expr) -> Expr:
@@ -97,8 +97,8 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "subtract": _plain(operator.sub),
     "multiply": _plain(operator.mul),
     "divide": _plain(operator.truediv),
-    "maximum": _keeping_nan(tirx.max),
-    "minimum": _keeping_nan(tirx.min),
+    "maximum": _propagating_nan(tirx.max),
+    "minimum": _propagating_nan(tirx.min),
     "abs": _plain(tirx.abs),
     "sqrt": _plain(tirx.sqrt),
     "negative": lambda code, x: x * -1.0,
@@ -116,4 +116,4 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
         x * sigmoid(code, code.let((x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi)))
     ),
 }
-"""By Relax's name."""
+"""The element-wise operators, by Relax's name."""

@@ -19,7 +19,7 @@ class Attention(Kernel):
 
     It writes [batch, query, head, .], so that joining the heads is free. Its schedule:
       height, vectors  the register tile of both products
-      blocks           how many pieces of work share a head
+      blocks           how many parallel tasks each head is split into
     """
 
     queries: Layout
@@ -111,7 +111,10 @@ class _Packed:
     def times(
         self, tile: Expr, left: Buffer, start: Expr, strides: Sequence[int]
     ) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """A tile of `left` times this: each row within the tile, column and vector of sums."""
+        """Multiplies a tile of `left` by these panels.
+
+        Yields (tile row, column, vector of sums).
+        """
         code, panels, lanes = self.code, self.panels, self.panels.lanes
         sums = code.scratch(self.tiles.heights[-1] * panels.width)
         for panel in code.loop(panels.count):

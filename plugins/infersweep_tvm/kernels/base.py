@@ -24,12 +24,12 @@ Weights = NDArray[np.float32]
 OWN_KERNEL = "infersweep.kernel"
 _OPAQUE = 8  # the op_pattern that Relax fuses with nothing
 WORTH_THREADS = 2_000
-"""Vector operations. Below this, starting the threads costs more than they save."""
+"""The vector operation count below which starting threads costs more than it saves."""
 
 
 @dataclass(frozen=True)
 class Output:
-    """Takes a kernel's results through the epilogue."""
+    """Applies the epilogue to a kernel's results, and stores them."""
 
     buffer: Buffer
     columns: int
@@ -43,7 +43,7 @@ class Output:
         self.buffer.store(row * self.columns + column, result)
 
     def prefetch(self, row: Expr, column: Expr) -> None:
-        """Stores that miss the cache wait their turn one by one; fetched early, they overlap."""
+        """Prefetches output lines: stores that miss the cache wait in turn, prefetches overlap."""
         self.buffer.prefetch(row * self.columns + column, to_write=True)
         for operand, buffer in zip(self.epilogue.operands, self.operands, strict=True):
             if operand.column_stride == 1 and any(stride for _, stride in operand.rows):
@@ -69,7 +69,7 @@ class Kernel(ABC):
         return []
 
     def alternatives(self, processor: Processor) -> list[Schedule]:
-        """The space without the default, and each schedule once."""
+        """The distinct schedules in the search space, other than the default."""
         distinct = {frozenset(schedule.items()): schedule for schedule in self.space(processor)}
         distinct.pop(frozenset(self.default(processor).items()), None)
         return list(distinct.values())
@@ -97,15 +97,15 @@ class Workload:
 
     @property
     def sizes(self) -> str:
-        """For a person who reads a profile."""
+        """The sizes as a profile shows them."""
         weights = f" from {format_shape(self.weights)}" if self.weights else ""
         return f"{self.output // self.kernel.columns}x{self.kernel.columns}{weights}"
 
     def function(self, schedule: Schedule, processor: Processor, packed: Weights | None) -> Any:
         code = Code(processor)
-        own_sizes = [*self.inputs, *([] if packed is None else [packed.size])]
+        input_sizes = [*self.inputs, *([] if packed is None else [packed.size])]
         inputs, operands = (
-            [Buffer(code, n) for n in sizes] for sizes in (own_sizes, self.operands)
+            [Buffer(code, n) for n in sizes] for sizes in (input_sizes, self.operands)
         )
         output = Buffer(code, self.output)
         out = Output(output, self.kernel.columns, self.epilogue, operands)

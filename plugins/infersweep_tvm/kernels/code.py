@@ -40,7 +40,7 @@ class Code:
         self.emit(tirx.For(index, _index(0), _index(extent), kind, body))
 
     def nest(self, axes: Axes) -> Iterator[tuple[Expr, Expr]]:
-        """A loop for each axis. Gives the count of steps so far, and the offset."""
+        """Emits a loop for each axis. Yields the flat iteration index and the offset."""
         if not axes:
             yield 0, 0
             return
@@ -59,7 +59,7 @@ class Code:
 
     @contextmanager
     def apart(self, name: str) -> Iterator[None]:
-        """Makes the body a function of its own, with all registers to itself."""
+        """Outlines the body into a separate function, so that it gets all the registers."""
         self._blocks.append([])
         yield
         body = _block(self._blocks.pop())
@@ -140,7 +140,7 @@ def across_lanes(code: Code, vector: Expr, combine: Callable[[Expr, Expr], Expr]
 
 
 def quotient(index: Expr, divisor: int) -> Expr:
-    """For indices, which are never negative."""
+    """Truncating division, which is enough because indices are never negative."""
     return index // divisor if isinstance(index, int) else tirx.truncdiv(index, divisor)
 
 
@@ -154,7 +154,7 @@ def unravel(index: Expr, extents: Sequence[int]) -> list[Expr]:
 
 
 def offset_in(axes: Axes, index: Expr) -> Expr:
-    """Where step `index` of a loop nest lies."""
+    """The memory offset of iteration `index` of a loop nest."""
     digits = unravel(index, [extent for extent, _ in axes])
     return sum(digit * stride for digit, (_, stride) in zip(digits, axes, strict=True) if stride)
 

@@ -23,7 +23,7 @@ class Window:
     strides: Shape
     dilation: Shape
     padding: Shape
-    """Before each axis. What is needed after follows from `positions`."""
+    """The padding at the start of each axis. The padding at the end follows from `positions`."""
     positions: Shape
 
 
@@ -54,7 +54,7 @@ class Convolution(Kernel):
         return winograd + self._direct.space(processor)
 
     def pack(self, weights: Weights, schedule: Schedule, processor: Processor) -> Weights:
-        """Takes [filter, channel, *window]."""
+        """Packs weights of shape [filter, channel, *window]."""
         if self._winograd and "winograd" in schedule:
             return self._winograd.pack(weights, schedule, processor)
         by_group = weights.reshape(self.groups, -1, *weights.shape[1:])
@@ -114,7 +114,7 @@ class Convolution(Kernel):
         )
 
     def _pad(self, code: Code, source: Buffer) -> Buffer:
-        """Line by line along the axis that is innermost in memory."""
+        """Copies the source into a zero-padded buffer, line by line along the innermost axis."""
         padded, copy = self._padded, code.scratch(self._padded.size)
         *outer, last = padded.order
         before, sizes, strides = (
@@ -122,7 +122,7 @@ class Convolution(Kernel):
             self.source.shape,
             self.source.strides,
         )
-        length, own = padded.shape[last], sizes[last]
+        length, source_length = padded.shape[last], sizes[last]
         lines = padded.size // length
         for line in code.loop(lines, parallel=padded.size >= WORTH_THREADS * code.processor.lanes):
             digits = unravel(line, [padded.shape[axis] for axis in outer])
@@ -131,7 +131,7 @@ class Convolution(Kernel):
                 for axis, digit in zip(outer, digits, strict=True)
             }
             inside = code.let(within(*((index[axis], sizes[axis]) for axis in outer)))
-            with code.when(length > own or tirx.Not(inside)):
+            with code.when(length > source_length or tirx.Not(inside)):
                 lanes = code.processor.lanes_for(length)
                 for vector in code.loop(ceil_div(length, lanes)):
                     copy.store(
@@ -139,9 +139,9 @@ class Convolution(Kernel):
                     )
             with code.when(inside):
                 start = self.source.offset + sum(index[axis] * strides[axis] for axis in outer)
-                lanes = code.processor.lanes_for(own)
-                for vector in code.loop(ceil_div(own, lanes)):
-                    at = vector_start(vector, lanes, own)
+                lanes = code.processor.lanes_for(source_length)
+                for vector in code.loop(ceil_div(source_length, lanes)):
+                    at = vector_start(vector, lanes, source_length)
                     value = source.load(start + at * strides[last], lanes, strides[last])
                     copy.store(line * length + before[last] + at, value)
         return copy

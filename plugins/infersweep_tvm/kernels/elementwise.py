@@ -1,4 +1,8 @@
-"""A kernel that is all epilogue. With an empty formula, it copies to another layout."""
+"""Element-wise and concatenation kernels.
+
+An element-wise kernel only runs its epilogue. With an empty formula, it copies a tensor to another
+layout.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from infersweep_tvm.kernels.layout import Axes
 from infersweep_tvm.library import Expr
 
 Terms = tuple[tuple[str, tuple[int | float, ...]], ...]
-"""Operators with their arguments: an int is a value's number, a float is itself."""
+"""Operators with their arguments: an int is a value's index, and a float is a constant."""
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Layout:
         )
 
     def reshaped(self, shape: Shape) -> "Layout | None":
-        """None if the elements would have to move."""
+        """The layout after a reshape, or None if the reshape needs a copy."""
         runs, strides = list(self.axes(range(len(self.shape)))), []
         for size in reversed(shape):
             if size == 1:
@@ -78,7 +78,7 @@ class Layout:
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> Axes:
-    """The same walk in as few loops as possible."""
+    """Merges axes, to visit the same elements in as few loops as possible."""
     runs: list[tuple[int, int]] = []
     for extent, stride in axes:
         if runs and runs[-1][1] == extent * stride:

@@ -11,7 +11,7 @@ from infersweep_tvm.kernels.tiles import CACHE_LINE, Panels, Stream, Tiles, mult
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
 
-# In floats. Together with the weights being fetched they fit a 512 KB cache.
+# Sizes in floats. With the weights being prefetched, both fit a 512 KB cache.
 _WEIGHTS_AT_ONCE, _ROWS_AT_ONCE = 32_768, 49_152
 
 
@@ -21,11 +21,11 @@ class Product(Kernel):
 
     Its schedule:
       height, vectors  the register tile
-      blocks           how many blocks of rows; a block and a panel make one piece of work
-      by_rows          whether a thread keeps to some rows, or else to some panels
-      chunks           how many passes over the depth, so that the weights of one stay in cache
-      prefetch         whether to fetch the next weights meanwhile
-      threaded
+      blocks           how many blocks of rows; a block and a panel make one parallel task
+      by_rows          whether threads split the rows, or else the panels
+      chunks           how many passes over the depth, so that a pass's weights stay in cache
+      prefetch         whether to prefetch the next weights
+      threaded         whether the tasks run in parallel
     """
 
     rows: Axes
@@ -34,9 +34,9 @@ class Product(Kernel):
     offset: int = 0
     batch: Axes = ()
     grouped: bool = False
-    """The batch is a convolution's groups: each has its own weights, and its own columns."""
+    """Whether the batch is a convolution's groups, each with separate weights and columns."""
     right: Operand | None = None
-    """Where a computed right side lies; its rows are the batch and the depth. Else it is packed."""
+    """The layout of a computed right operand, with batch and depth as rows. None for weights."""
     gate: Operand | None = None
     """A factor for each batch (its row) and depth (its column), as in squeeze-and-excite."""
 
@@ -47,7 +47,7 @@ class Product(Kernel):
     def default(self, processor: Processor) -> Schedule:
         rows, depth, threads = extent_of(self.rows), extent_of(self.depth), processor.threads
         work = extent_of(self.batch) * rows * depth * self.width // processor.lanes
-        # Threads share the smaller side: each must read all of it.
+        # Threads split the larger operand, because each must read all of the other.
         by_rows = rows >= 4 * threads and rows >= self.width
         height, vectors = ranked_tiles(rows, self.width, processor, 1 if by_rows else threads)[0]
         panel = depth * vectors * processor.lanes
@@ -79,7 +79,7 @@ class Product(Kernel):
         ]
 
     def pack(self, weights: Weights, schedule: Schedule, processor: Processor) -> Weights:
-        """Takes [group, depth, column]."""
+        """Packs weights of shape [group, depth, column]."""
         return Panels.of(self.width, schedule["vectors"], processor).pack(weights)
 
     def write(self, code: Code, schedule: Schedule, inputs: Sequence[Buffer], out: Output) -> None:

@@ -22,7 +22,7 @@ from infersweep_tvm.kernels.layout import Axes, extent_of
 from infersweep_tvm.library import Expr, tirx
 
 Read = Callable[[Expr, int], Expr]
-"""Takes a column and a number of lanes."""
+"""Loads values, given a column and a number of lanes."""
 _CHAINS = 4  # independent sums, to hide the latency of an addition
 
 
@@ -102,7 +102,7 @@ class ColumnMean(Kernel):
 
 
 def spans(code: Code, width: int, start: int = 0) -> Iterator[tuple[Expr, int]]:
-    """Each column once, without overlap: whole vectors in a loop, then narrower ones."""
+    """Covers each column once, without overlap: whole vectors in a loop, then narrower ones."""
     while start < width:
         lanes = code.processor.lanes_for(width - start)
         count = (width - start) // lanes
@@ -135,9 +135,10 @@ def fold(
 def exponentiate(
     code: Code, width: int, read: Read, out: Buffer, at: Expr, keeps_tiny: bool = False
 ) -> Expr:
-    """Stores a softmax's numerators, and gives the factor that makes them sum to 1.
+    """Stores a softmax's numerators, and returns the factor that makes them sum to 1.
 
-    A logarithm needs the tiny ones. In a product they add nothing, and are slow.
+    `keeps_tiny` keeps very small values, which a later logarithm needs. In a matmul they add
+    nothing, and are slow.
     """
     function = exp if keeps_tiny else quick_exp
     largest = fold(code, width, read, tirx.max, -math.inf)

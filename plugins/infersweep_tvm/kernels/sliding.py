@@ -24,8 +24,8 @@ class Sliding(Kernel):
 
     Its schedule:
       run          how many neighbouring outputs are summed in registers
-      by_channels  whether a thread keeps to some channels, or else to some rows
-      threaded
+      by_channels  whether threads split the channels, or else the rows
+      threaded     whether the work runs in parallel
     """
 
     kind: Literal["weighted", "max", "mean", "mean with padding"]
@@ -55,7 +55,7 @@ class Sliding(Kernel):
         return list(grid(run=runs, by_channels=[0, 1], threaded=[0, 1]))
 
     def pack(self, weights: Weights, schedule: Schedule, processor: Processor) -> Weights:
-        """Takes [channel, 1, *window]."""
+        """Packs weights of shape [channel, 1, *window]."""
         return Panels.of(self.columns, 1, processor).pack(weights.reshape(self.columns, -1).T[None])
 
     def write(self, code: Code, schedule: Schedule, inputs: Sequence[Buffer], out: Output) -> None:
@@ -78,7 +78,7 @@ class Sliding(Kernel):
                 out.store(line * width + x, channel, results.load(x * lanes, lanes))
 
     def _runs(self, run: int) -> Iterator[tuple[int, int, int, Taps]]:
-        """Runs that meet the border alike: the first output, their count, length and taps."""
+        """Groups runs with the same border pattern. Yields (first output, count, length, taps)."""
         window, width = self.window, self.window.positions[1]
 
         def pattern(first: int) -> tuple[int, Taps]:

@@ -79,7 +79,7 @@ class Tiles:
         return self.first_row(tile + 1) - self.first_row(tile)
 
     def cases(self, code: Code, tile: Expr) -> Iterator[list[Expr]]:
-        """Writes the body once for each height. Gives the offset of each row."""
+        """Emits the body once for each tile height. Yields the offset of each row."""
         first = code.let(self.first_row(tile))
         even = len(self.heights) == 1
         for height in self.heights:
@@ -94,11 +94,11 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Stream:
-    """Weights that are needed next. Fetched a little at each step, they arrive unnoticed."""
+    """Prefetches the next weights a little at each step, which hides the memory latency."""
 
     weights: Buffer
     start: Expr
-    """Of the weights being read now; the next ones follow them."""
+    """The offset of the weights being read now; the next ones follow them."""
     tile: Expr
     tiles: int
     """How many tiles read these weights, and so share the fetching."""
@@ -161,7 +161,8 @@ def ranked_tiles(
         for most in range(1, min(rows, _TALLEST, (processor.registers - 1) // vectors - 1) + 1):
             tiles = ceil_div(rows, most)
             height, panels = rows / tiles, ceil_div(ceil_div(needed, vectors), parts)
-            fmas, loads = height * vectors, height + 1.5 * vectors  # weights come from further off
+            # Weights load from a slower cache level.
+            fmas, loads = height * vectors, height + 1.5 * vectors
             costs[ceil_div(rows, tiles), vectors] = (
                 tiles * panels * (max(fmas, loads, _FMAS_IN_FLIGHT) + 0.15 * loads + 0.3)
             )

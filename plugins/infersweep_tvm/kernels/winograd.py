@@ -28,13 +28,13 @@ from infersweep_tvm.target import Processor
 Matrix = NDArray[np.float64]
 _POINTS = (0, 1, -1, 2, -2)
 _SIZES = (2, 3, 4)  # larger ones lose too many digits in fp32
-_PATCHES_AT_ONCE = 65_536  # floats of transformed input that one piece of work aims to hold
-_FMAS_PER_WEIGHT = 1.4  # a weight comes from memory in about the time of so many vector products
+_PATCHES_AT_ONCE = 65_536  # floats of transformed input that one parallel task aims to hold
+_FMAS_PER_WEIGHT = 1.4  # loading a weight from memory takes about this many vector FMAs
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """Each piece of work takes a block of patches through all three stages, in its own cache.
+    """Each parallel task takes a block of patches through all three stages, in its core's cache.
 
     Its schedule:
       winograd         m, the side of a patch of outputs
@@ -52,9 +52,9 @@ class Winograd(Kernel):
         return self.filters
 
     def default(self, processor: Processor) -> Schedule:
-        """Empty where the direct product is likely faster."""
+        """Returns an empty schedule where direct convolution is likely faster."""
         channels, threads = self.source.shape[1], processor.threads
-        # In products for each channel and filter; transforms cost about 12 for each value.
+        # Costs count multiplications per channel and filter. Transforms cost about 12 per value.
         overhead = 1 + 12 / channels + 12 / self.filters
         fetch = _FMAS_PER_WEIGHT * processor.lanes
 
@@ -104,7 +104,7 @@ class Winograd(Kernel):
         panels = Panels.of(self.filters, schedule["vectors"], code.processor)
         lanes, width, per_part = panels.lanes, panels.width, ceil_div(panels.count, parts)
         tiles = Tiles(((block, channels),), ceil_div(block, schedule["height"]))
-        # A line of slack keeps the points of one patch out of the same cache set.
+        # One cache line of padding keeps a patch's points out of the same cache set.
         in_stride, out_stride = block * channels + CACHE_LINE, block * width + CACHE_LINE
         blocks = ceil_div(patches, block)
         for piece in code.loop(parts * blocks, parallel=True):
@@ -202,7 +202,7 @@ class Winograd(Kernel):
 
 @cache
 def _transforms(m: int) -> tuple[Matrix, Matrix, Matrix]:
-    """For inputs, weights and outputs, by Toom-Cook at m + 1 points and infinity."""
+    """The input, weight and output transforms, by Toom-Cook at m + 1 points and infinity."""
     points = np.array(_POINTS[: m + 1], float)
     others = [polyfromroots(np.delete(points, index)) for index in range(m + 1)]
     inputs = np.array([*(np.append(product, 0) for product in others), polyfromroots(points)])
@@ -213,7 +213,7 @@ def _transforms(m: int) -> tuple[Matrix, Matrix, Matrix]:
 
 
 def _apply(code: Code, matrix: Matrix, vectors: list[Expr]) -> list[Expr]:
-    """The product with a small, sparse matrix that is known now."""
+    """Multiplies the vectors by a small, sparse matrix that is known at compile time."""
     vectors, results = [code.let(vector) for vector in vectors], []
     for row in matrix:
         terms = [(float(factor), v) for factor, v in zip(row, vectors, strict=True) if factor]

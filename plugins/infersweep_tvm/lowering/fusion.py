@@ -13,15 +13,15 @@ class Group:
     root: Node
     anchor: Node | None = None
     terms: list[Node] = field(default_factory=list)
-    """Each after its arguments."""
+    """The element-wise nodes, in topological order."""
     scores: "Group | None" = None
-    """For attention, whose anchor is the second product: the first, up to the softmax."""
+    """For attention, whose anchor is the second matmul: the group that feeds the softmax."""
     gate: tuple[Node, Node] | None = None
     """For squeeze-and-excite, whose anchor is the next convolution: its input and the factors."""
 
 
 def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
-    """The groups, by the nodes in them. `anchors` are the nodes that have a kernel of their own."""
+    """Maps each fused node to its group. `anchors` are the nodes that have a dedicated kernel."""
     groups: dict[Node, Group] = {}
     outputs = set(graph.outputs.values())
     for node in reversed(graph.nodes):
@@ -33,7 +33,7 @@ def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
             group is not None
             and all(groups.get(user) is group and user is not group.anchor for user in node.users)
             and node.shape == group.root.shape
-            # LLVM would contract it with an addition, and round once for the two.
+            # LLVM would fuse the multiply and an add into an FMA, which rounds only once.
             and not (node.exact and node.op in ("multiply", "square"))
             and (is_term or not (group.anchor or node.op == "concat"))
         )
@@ -43,12 +43,12 @@ def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
         else:
             group.anchor = node
 
-    def private(node: Node) -> Group | None:
+    def single_use_group(node: Node) -> Group | None:
         return groups.get(node) if len(node.users) == 1 and node not in outputs else None
 
     for group in dict.fromkeys(groups.values()):
-        if group.anchor and (before := private(group.anchor.args[0])):
-            if scores := _attention(group.anchor, before, private(before.root.args[0])):
+        if group.anchor and (before := single_use_group(group.anchor.args[0])):
+            if scores := _attention(group.anchor, before, single_use_group(before.root.args[0])):
                 group.scores = scores
                 groups |= dict.fromkeys([before.root, scores.root], group)
             elif gate := _gate(group.anchor, before):

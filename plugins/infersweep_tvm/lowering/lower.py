@@ -110,8 +110,8 @@ class _Lowering:
         def operand(node: Node) -> View:
             """A constant is laid out as it will be read."""
             missing = rank - len(node.shape)
-            own_order = [axis - missing for axis in order if axis >= missing]
-            return self.view(node) if node.constant is None else self.dense(node, own_order)
+            constant_order = [axis - missing for axis in order if axis >= missing]
+            return self.view(node) if node.constant is None else self.dense(node, constant_order)
 
         return [operand(node) for node in nodes], terms
 
@@ -151,7 +151,7 @@ def _formula(
 
 
 def _elementwise(shape: Shape, order: Sequence[int], layouts: list[Layout]) -> Choice:
-    """Its rows are as long as every operand can be read with one stride."""
+    """An element-wise kernel with the longest rows that all operands can read with one stride."""
     split = 0
     while any(len(layout.broadcast(shape).axes(order[split:])) > 1 for layout in layouts):
         split += 1

@@ -1,4 +1,4 @@
-"""A lowered model: our kernels and TVM's own operators, in order, over flat tensors."""
+"""A lowered model: custom kernels and stock TVM operators, in order, over flat tensors."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class Launch:
     workload: Workload
     inputs: list[Tensor]
     weights: Weights | None
-    """As the model has them. How they are packed depends on the schedule."""
+    """The unpacked weights. How they are packed depends on the schedule."""
     operands: list[Tensor]
     output: Tensor
 
@@ -44,7 +44,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Stock:
-    """An operator that has no kernel of ours. It gets dense, row-major tensors."""
+    """An operator that has no custom kernel. It gets dense, row-major tensors."""
 
     expr: Any
     inputs: list[View]
@@ -57,9 +57,9 @@ class Program:
     outputs: dict[str, View] = field(default_factory=dict)
     steps: list[Launch | Stock] = field(default_factory=list)
     checks: list[tuple[str, View]] = field(default_factory=list)
-    """Error messages, each with the flag that calls for it."""
+    """Error messages, each with the flag that triggers it."""
     functions: dict[str, Any] = field(default_factory=dict)
-    """Those that stock operators call."""
+    """The TIR functions that stock operators call."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -75,17 +75,17 @@ def tunable(programs: Sequence[Program], processor: Processor) -> dict[str, Laun
 def shared_packing(
     programs: Sequence[Program], wanted: Mapping[str, Schedule], processor: Processor
 ) -> dict[str, Schedule]:
-    """A schedule for each workload, as near the wanted one as lets gears share their weights."""
+    """For each workload, the schedule nearest the wanted one that lets gears share weights."""
     schedules: dict[str, Schedule] = {}
     packings: dict[object, object] = {}
     for launch in (launch for program in programs for launch in program.launches):
         name, kernel = launch.workload.name, launch.workload.kernel
         key = content_key(launch.weights) if programs[1:] and launch.weights is not None else launch
-        own = schedules.get(name) or wanted.get(name) or kernel.default(processor)
-        if packings.setdefault(key, packing(own)) != packing(own) and name not in schedules:
+        chosen = schedules.get(name) or wanted.get(name) or kernel.default(processor)
+        if packings.setdefault(key, packing(chosen)) != packing(chosen) and name not in schedules:
             fitting = [one for one in kernel.space(processor) if packing(one) == packings[key]]
-            own = min(fitting or [own], key=lambda one: distance(one, own))
-        schedules[name] = own
+            chosen = min(fitting or [chosen], key=lambda one: distance(one, chosen))
+        schedules[name] = chosen
     return schedules
 
 

@@ -76,7 +76,7 @@ def convolution(node: Node, views: Views, gate: tuple[Node, Node] | None = None)
     if node.op == "nn.conv2d" and groups == filters == image.shape[1] > 1:
         source = views.contiguous(image, 1)
         return Choice(Sliding("weighted", source.layout, window), [source], order, weights.constant)
-    # With few channels any layout serves. With many, each would lie in a cache line of its own.
+    # Few channels work in any layout. Many must be contiguous, or each costs a cache line.
     inputs = [views.contiguous(image, 1) if image.shape[1] > 4 else views.view(image)]
     factors = None
     if gate:
@@ -128,15 +128,16 @@ def _softmax(node: Node, views: Views) -> Choice:
     others = [other for other in layout.order if other != axis]
     kind: Literal["softmax", "attention weights", "normalise"] = "normalise"
     if is_softmax:
-        kind = "attention weights" if _only_multiplied(node) else "softmax"
+        kind = "attention weights" if _feeds_only_matmuls(node) else "softmax"
     epsilon = 0 if is_softmax else float(node.attrs.epsilon)
     kernel = Rowwise(kind, layout.axes(others), node.shape[axis], layout.offset, epsilon)
     return Choice(kernel, [source], [*others, axis])
 
 
-def _only_multiplied(node: Node) -> bool:
+def _feeds_only_matmuls(node: Node) -> bool:
     return bool(node.users) and all(
-        user.op == "matmul" or (user.op in ("reshape", "permute_dims") and _only_multiplied(user))
+        user.op == "matmul"
+        or (user.op in ("reshape", "permute_dims") and _feeds_only_matmuls(user))
         for user in node.users
     )
 

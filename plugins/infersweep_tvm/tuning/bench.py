@@ -1,4 +1,4 @@
-"""Measures one schedule of one kernel, in a process that it is free to crash."""
+"""Measures one schedule of one kernel, in a child process that may safely crash."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from infersweep_tvm.session import ALIGNMENT, allocate, start_threads
 from infersweep_tvm.target import Processor
 
 TOLERANCE = 1e-4
-_HOPELESS = 1.3  # times the default: one measurement is enough
+_HOPELESS = 1.3  # a candidate this many times slower than the default is measured only once
 _UNWRITTEN = 1e30
 _MOST_PLACES, _LARGEST_POOL = 512, 256 << 20
 
@@ -34,9 +34,10 @@ class _Built:
 
 
 class KernelTimer:
-    """In a model, the other layers push a kernel's weights out of the cache before it runs again.
+    """Times a kernel with cold weights, as in a model, where other layers evict them from cache.
 
-    So each timed call reads its weights from another part of a pool as large as the model's.
+    Each timed call reads its weights from a different part of a pool as large as the model's
+    weights.
     """
 
     def __init__(
@@ -48,9 +49,12 @@ class KernelTimer:
         self.prepared: dict[str, tuple[_Built, list[NDArray[Any]]]] = {}
 
     def measure(self, launch: Launch, schedule: Schedule) -> tuple[float, float]:
-        """Its seconds and the default's. Raises JobError if it crashes, hangs or is wrong."""
+        """Returns the seconds of this schedule and of the default.
+
+        Raises JobError if the kernel crashes, hangs or is wrong.
+        """
         workload = launch.workload
-        if workload.name not in self.prepared:  # once, here, for every fork to inherit
+        if workload.name not in self.prepared:  # built once, for every fork to inherit
             random = np.random.default_rng(0)
             sizes = (*workload.inputs, *workload.operands)
             self.prepared[workload.name] = (
@@ -75,7 +79,7 @@ class KernelTimer:
         def caller(built: _Built, places: list[Weights | None]) -> Callable[[], object]:
             after = [*tensors[split:], tvm_ffi.from_dlpack(output)]
             weights = ([] if place is None else [tvm_ffi.from_dlpack(place)] for place in places)
-            arguments = cycle([(*tensors[:split], *own, *after) for own in weights])
+            arguments = cycle([(*tensors[:split], *weight_args, *after) for weight_args in weights])
             return lambda: built.function(*next(arguments))
 
         results = []
@@ -86,18 +90,21 @@ class KernelTimer:
         if (error := np.abs(results[0] - results[1]).max()) > TOLERANCE * np.abs(results[0]).max():
             raise MismatchError(f"Its output is off by {error:.2g}.")
 
-        ours = caller(candidate, self._places(candidate.weights, phase=0))
-        theirs = caller(default, self._places(default.weights, phase=1))
+        run_candidate = caller(candidate, self._places(candidate.weights, phase=0))
+        run_default = caller(default, self._places(default.weights, phase=1))
         pairs: list[tuple[float, float]] = []
         while len(pairs) < self.settings.repeat and not (
             pairs and min(a / b for a, b in pairs) > _HOPELESS
         ):
-            pairs.append((self._time(ours), self._time(theirs)))
+            pairs.append((self._time(run_candidate), self._time(run_default)))
         default_seconds = median(b for _, b in pairs)
         return median(a / b for a, b in pairs) * default_seconds, default_seconds
 
     def _places(self, weights: Weights | None, phase: int) -> list[Weights | None]:
-        """The two kernels start half a pool apart, so that neither fetches for the other."""
+        """Weight buffers in the pool.
+
+        The two kernels start half a pool apart, so that neither warms the cache for the other.
+        """
         if weights is None or 2 * weights.size > self.pool.size:
             return [weights]
         count = min(self.pool.size // (weights.size + ALIGNMENT), _MOST_PLACES)

@@ -1,4 +1,4 @@
-"""Alone, a kernel finds the caches unlike in the model. So the whole model has the last word."""
+"""Retimes the best schedules in the whole model, where caches behave unlike in isolation."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -25,11 +25,11 @@ class Referee:
     untuned: Path
     assemble: Callable[[Path, Schedules], None]
     samples: Sequence[Arrays]
-    """One for each gear."""
+    """One input for each gear."""
     evaluator: Evaluator
 
     def kernel_seconds(self, folders: Sequence[Path]) -> list[dict[str, float]]:
-        """Of each artifact, for one call of each gear."""
+        """For each artifact, each kernel's seconds over one call of every gear."""
 
         def profile(loaded: MeteredSession) -> Counter[str]:
             total: Counter[str] = Counter()
@@ -38,10 +38,15 @@ class Referee:
             return total
 
         rounds = self.evaluator.in_turns(folders, profile)
-        return [{name: median(r[name] for r in own) for name in own[0]} for own in rounds]
+        return [
+            {name: median(r[name] for r in profiles) for name in profiles[0]} for profiles in rounds
+        ]
 
     def select(self, finalists: Mapping[str, Sequence[Schedule]], scratch: Path) -> Schedules:
-        """Builds a model from all the firsts, one from the seconds, and so on."""
+        """Builds a model from each kernel's best schedule, one from the second best, and so on.
+
+        Returns each kernel's fastest finalist, if that clearly beats the default.
+        """
         line_ups = [
             {name: ranked[place] for name, ranked in finalists.items() if ranked[place:]}
             for place in range(max(map(len, finalists.values()), default=0))

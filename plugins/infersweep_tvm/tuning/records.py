@@ -22,12 +22,12 @@ class Trial(Record):
     machine: Machine
     seconds: PositiveFloat | None = None
     default_seconds: PositiveFloat | None = None
-    """Of the kernel's default schedule, timed in turns with this one."""
+    """The time of the kernel's default schedule, measured alternately with this one."""
     error: str = ""
 
     @property
     def cost(self) -> float:
-        """As a share of the default's time, which cancels the machine's moods."""
+        """The time relative to the default's, which cancels drift in the machine's speed."""
         if self.seconds and self.default_seconds:
             return self.seconds / self.default_seconds
         return float("inf")
@@ -56,7 +56,7 @@ def read_trials(path: Path) -> list[Trial]:
 
 
 def surviving_trials(journal: Path) -> list[Trial]:
-    """Those before the first damaged line."""
+    """The trials before the journal's first damaged line."""
     trials = []
     with suppress(OSError, ValidationError):
         for line in journal.read_bytes().splitlines():

@@ -1,4 +1,4 @@
-"""Decides what to try next. It never looks at the budget, so a short search begins a long one."""
+"""Picks the next trial. It ignores the budget, so a short search is a prefix of a long one."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from infersweep_tvm.tuning.records import Trial
 
 _TRIALS_FOR_A_FIT = 16
 _EXPLORATION = 0.1
-_WORST_COST = 2.0  # beyond it, how bad a schedule is teaches nothing about the good ones
+_WORST_COST = 2.0  # costs are capped: how bad a schedule is says nothing about good ones
 
 
 @dataclass
@@ -25,11 +25,11 @@ class Space:
     default: Schedule
     schedules: Sequence[Schedule]
     seconds: float
-    """In one call of the untuned model."""
+    """The kernel's time in one call of the untuned model."""
     sizes: Sequence[int]
-    """They let the cost model carry a lesson over to kernels that are alike."""
+    """The kernel's sizes, which let the cost model generalise to similar kernels."""
     costs: dict[int, float] = field(default_factory=dict)
-    """By the schedule's position, in the order tried."""
+    """Each tried schedule's cost, by its index in `schedules`, in the order tried."""
 
     @property
     def best(self) -> float:
@@ -60,28 +60,28 @@ class Search:
     def propose(self) -> tuple[str, Schedule] | None:
         """Each kernel gets trials in proportion to its time. None when nothing is left to try."""
         patience = self.settings.early_stopping or math.inf
-        claims = {
+        priorities = {
             name: space.seconds * space.best / (len(space.costs) + 1)
             for name, space in self.spaces.items()
             if len(space.costs) < len(space.schedules) and space.trials_since_best < patience
         }
-        if not claims:
+        if not priorities:
             return None
-        name = max(claims, key=claims.__getitem__)
+        name = max(priorities, key=priorities.__getitem__)
         space = self.spaces[name]
         untried = [index for index in range(len(space.schedules)) if index not in space.costs]
         return name, space.schedules[self._pick(name, untried)]
 
     def _pick(self, name: str, untried: list[int]) -> int:
         trials = sum(len(space.costs) for space in self.spaces.values())
-        chance = random.Random(f"{self.settings.seed} {trials}")
+        rng = random.Random(f"{self.settings.seed} {trials}")
         if self.settings.tuner == "grid":
             return untried[0]
-        if self.settings.tuner == "random" or chance.random() < _EXPLORATION:
-            return chance.choice(untried)
-        chance.shuffle(untried)  # trees give many schedules the same cost
+        if self.settings.tuner == "random" or rng.random() < _EXPLORATION:
+            return rng.choice(untried)
+        rng.shuffle(untried)  # trees give many schedules the same cost
         space = self.spaces[name]
-        if trials < _TRIALS_FOR_A_FIT or chance.random() < 3 * _EXPLORATION:
+        if trials < _TRIALS_FOR_A_FIT or rng.random() < 3 * _EXPLORATION:
             tried = (index for index, cost in space.costs.items() if cost == space.best)
             best = next((space.schedules[index] for index in tried), space.default)
             return min(untried, key=lambda index: distance(space.schedules[index], best))
@@ -101,11 +101,11 @@ class Search:
 
 
 def _features(space: Space, knobs: Sequence[str]) -> NDArray[Any]:
-    """Each knob, its distance from the default, the register tile's size, and the kernel's."""
-    own, default = (
+    """Each knob, its log ratio to the default, the register tile's size and the kernel's sizes."""
+    values, default = (
         np.array([[one.get(knob, 0) for knob in knobs] for one in schedules], float)
         for schedules in (space.schedules, [space.default])
     )
     tile = [[one.get("height", 0) * one.get("vectors", 0)] for one in space.schedules]
-    sizes = np.tile(space.sizes, (len(own), 1))
-    return np.hstack([own, np.log((own + 1) / (default + 1)), tile, sizes])
+    sizes = np.tile(space.sizes, (len(values), 1))
+    return np.hstack([values, np.log((values + 1) / (default + 1)), tile, sizes])

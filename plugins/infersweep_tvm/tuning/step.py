@@ -47,7 +47,7 @@ def tune(
     shown_at: Path,
     **gears: Path,
 ) -> Facts:
-    """`journal` holds the trials of every search that differs from this one only in length."""
+    """`journal` holds the trials shared by all searches that differ only in trial count."""
     os.sched_setaffinity(0, evaluator.target.cores)
     target = runnable_target(machine.mcpu, cpu)
     processor = processor_of(target, machine.threads)
@@ -69,18 +69,18 @@ def tune(
 
     bench = KernelTimer(target, processor, settings, (untuned / WEIGHTS).stat().st_size)
     write_trials(shown_at / RECORDS, given)
-    whole, ours = sum(profile.values()), list[Trial]()
-    curve = [(0, (whole - search.seconds_saved) * 1e3)]
-    with locked(journal.parent):  # against pruning
+    untuned_seconds, ran = sum(profile.values()), list[Trial]()
+    curve = [(0, (untuned_seconds - search.seconds_saved) * 1e3)]
+    with locked(journal.parent):  # keeps cache pruning from deleting the journal
         for trial in islice(_trials(journal, search, bench, launches, machine), settings.trials):
             append_trial(shown_at / RECORDS, trial)
             search.learn(trial)
-            ours.append(trial)
-            report_progress("tuning", len(ours), settings.trials)
-            curve.append((len(ours), (whole - search.seconds_saved) * 1e3))
-    write_trials(out / RECORDS, [*given, *ours])
+            ran.append(trial)
+            report_progress("tuning", len(ran), settings.trials)
+            curve.append((len(ran), (untuned_seconds - search.seconds_saved) * 1e3))
+    write_trials(out / RECORDS, [*given, *ran])
 
-    chosen = referee.select(_finalists([*usable, *ours], machine), out)
+    chosen = referee.select(_finalists([*usable, *ran], machine), out)
     speedup = 1.0
     if chosen:
         referee.assemble(out, chosen)
@@ -90,13 +90,13 @@ def tune(
         link_files(untuned, out)
     return Facts(
         metrics={
-            "kernels_tuned": len({t.kernel for t in (*usable, *ours) if not t.error}),
+            "kernels_tuned": len({t.kernel for t in (*usable, *ran) if not t.error}),
             "kernels_applied": len(chosen),
-            "tuning_trials_run": len(ours),
-            "tuning_trials_failed": sum(bool(trial.error) for trial in ours),
+            "tuning_trials_run": len(ran),
+            "tuning_trials_failed": sum(bool(trial.error) for trial in ran),
             "tuning_speedup": speedup,
         },
-        curves={"tuning_latency_ms": _corners(curve)},
+        curves={"tuning_latency_ms": _improvement_points(curve)},
         notes=tuple(_notes(given, usable, machine, bool(chosen))),
         reports=(RECORDS,),
     )
@@ -117,7 +117,7 @@ def _trials(
     launches: Mapping[str, Launch],
     machine: Machine,
 ) -> Iterator[Trial]:
-    """Those that ran before, then new ones."""
+    """Yields the journal's earlier trials, then runs new ones."""
     earlier = surviving_trials(journal)
     write_trials(journal, earlier)
     yield from earlier
@@ -134,7 +134,7 @@ def _trials(
 
 
 def _finalists(trials: Sequence[Trial], machine: Machine) -> dict[str, list[Schedule]]:
-    """Each kernel's fastest schedules. Another machine's count only where this one has too few."""
+    """Each kernel's fastest schedules. Trials from other machines only fill leftover places."""
     finalists: dict[str, list[Schedule]] = {}
     for trial in sorted(trials, key=lambda trial: (trial.machine != machine, trial.cost)):
         if trial.cost < 1 and len(ranked := finalists.setdefault(trial.kernel, [])) < FINALISTS:
@@ -142,7 +142,7 @@ def _finalists(trials: Sequence[Trial], machine: Machine) -> dict[str, list[Sche
     return finalists
 
 
-def _corners(curve: list[tuple[int, float]]) -> list[tuple[int, float]]:
+def _improvement_points(curve: list[tuple[int, float]]) -> list[tuple[int, float]]:
     falls = [after for before, after in pairwise(curve) if after[1] < before[1]]
     return list(dict.fromkeys([curve[0], *falls, curve[-1]]))
 
@@ -153,7 +153,7 @@ def _notes(
     if others := {str(trial.machine) for trial in given if trial.machine != machine}:
         yield (
             "tuning.records holds trials from another CPU or thread count: "
-            f"{listing(sorted(others))}. Only what proved faster here is used."
+            f"{listing(sorted(others))}. Only schedules that proved faster here are used."
         )
     if len(usable) < len(given):
         yield (
