@@ -12,11 +12,11 @@ defaults:
 
 model:
   source: null              # a Hub id, a checkpoint folder, an .onnx file, or hf://OWNER/NAME/FILE.onnx
-  name: null                # what results call it; default: from the source
+  name: null                # the model's name in results; default: from the source
   task: null                # default: from the checkpoint's architecture
   revision: null            # a Hub branch, tag or commit
   trust: false              # true lets the checkpoint run its own code and load pickled weights
-  labels: null              # the classes in the model's order: a list, or a file with one a line
+  labels: null              # the classes in the model's order: a list, or a file with one per line
   tokenizer: null           # a Hub id or a folder; default: the model's own
   image:                    # how an image becomes pixels; default: the model's own processor
     size: null              # 224 or [height, width], where the model leaves it open
@@ -24,9 +24,9 @@ model:
     crop: null              # keep this share of the shorter side, such as 0.875; default: stretch
     pad: false              # fit the whole image, and fill the rest with black
     interpolation: bilinear # nearest, bilinear, bicubic or lanczos
-    bgr: false              # blue first, as OpenCV has it
-    mean: null              # subtracted from pixels that run from 0 to 1; one, or one a channel
-    std: null               # what they are then divided by
+    bgr: false              # BGR channel order, as in OpenCV
+    mean: null              # subtracted from pixels that run from 0 to 1; one value, or one per channel
+    std: null               # divides the pixels after `mean` is subtracted
 
 backend:
   python: null              # another interpreter to run the model in; default: the backend's own
@@ -37,25 +37,25 @@ quantization:               # null keeps the recipe's own choice; no effect unde
   operators: null           # the operator types to quantize, such as [MatMul]
   method: null              # how static_int8 finds ranges: minmax, entropy or percentile
   fused: null               # fuse attention and norms first, as optimization=O2 does
-  keep_float: null          # the names of layers to leave alone
+  keep_float: null          # the names of layers to leave unquantized
   budget: null              # seconds after which `auto` starts no new candidate; default 180
 
 tuning:                     # for backends that search, such as tvm; the others run once
   trials: 0                 # measured candidates, for the whole model
   tuner: xgb                # xgb (a learnt cost model), random or grid
-  early_stopping: null      # leave a kernel after this many trials without a gain
+  early_stopping: null      # stop tuning a kernel after this many trials without a gain
   number: 3                 # calls in one measurement
   repeat: 5                 # measurements of a candidate
   min_repeat_ms: 4          # a measurement takes more calls until it lasts this long
   timeout: 10               # seconds to build and measure a candidate
   flush_cache: false        # empty the CPU's caches before each measurement; use with number: 1
-  records: null             # a tuning.jsonl to apply, and to go on from; it is never changed
-  seed: 0                   # of the search
+  records: null             # a tuning.jsonl to apply and continue from; it is never changed
+  seed: 0                   # the search's random seed
 
 precision: null             # fp32 (the default), fp16 or bf16; inputs and outputs stay fp32
 device: cpu                 # cpu, cuda, or a backend's own, such as ascend
 input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's
-dynamic_dims: null          # the gears that one artifact serves: [1,2,3] or [[1,64],[1,128]]
+dynamic_dims: null          # the shapes (gears) that one artifact serves: [1,2,3] or [[1,64],[1,128]]
 
 dataset:
   path: null                # examples to score: a file, a folder or a Hub data set
@@ -68,8 +68,8 @@ dataset:
   labels: null              # the model's label for each of the data's, such as {0: POSITIVE}
 
 calibration:                # examples for static_int8 and auto; their labels are never read
-  path: null                # those that are also scored are left out
-  limit: 500                # examples
+  path: null                # examples that are also scored are left out
+  limit: 500                # the most examples to use
   seed: 0                   # null takes the first rows
   subset: null              # of a Hub data set
   split: null               # of a Hub data set; default: train
@@ -81,19 +81,19 @@ reference:                  # the backend whose outputs define "right", by kind 
   onnx: onnxruntime         # for an .onnx file
 
 goal:
-  min_retention: 0.99       # of the baseline's main metric, and of a classifier's macro F1
-  max_latency_ms: null      # of the median
-  max_size_mb: null         # of the files that the runtime loads
+  min_retention: 0.99       # the share to keep of the baseline's main metric, and of a classifier's macro F1
+  max_latency_ms: null      # the limit on median latency
+  max_size_mb: null         # the limit on the size of the files that the runtime loads
 
 measure:
-  seconds: 3                # timed seconds a job; longer if that gives under 30 calls
+  seconds: 3                # timed seconds per job; longer if that gives under 30 calls
   iterations: null          # time exactly this many calls instead
-  rounds: 5                 # each in a fresh process, with the jobs shuffled
+  rounds: 5                 # timing rounds, each in a fresh process, with the jobs shuffled
   warmup: null              # untimed calls before each round; default: until timings settle
   threads: null             # default: the physical cores that this process may use
   scope: model              # pipeline: from raw input to answer; training_step: a step of fine-tuning
 
-contenders: false           # in place of one variant, those worth trying on every backend
+contenders: false           # true sweeps the promising variants of every installed backend
 profile: false              # time each operator too, in a run of its own
 timeout: 1800               # seconds a job may take, outside tuning
 output_dir: null            # default: a new dated folder under outputs/
@@ -104,7 +104,7 @@ report:
 
 mlflow:
   tracking_uri: null        # default: $MLFLOW_TRACKING_URI, else mlflow.db in the working folder
-  experiment: infersweep    # made if it is new
+  experiment: infersweep    # the MLflow experiment, created if it is new
   log_model: false          # log each recommended job as a model that mlflow.pyfunc loads
 
 hydra:

@@ -1,4 +1,4 @@
-# What do level 99 and per-channel int8 do to RoBERTa's latency, size and F1?
+# What do ONNX Runtime's level 99 and per-channel int8 do to RoBERTa's latency, size and F1?
 # Data: the SQuAD 2.0 dev set (Rajpurkar et al. 2018), https://rajpurkar.github.io/SQuAD-explorer/
 #   make sweep EXPERIMENT=roberta_squad2 ARGS='dataset.path=dev-v2.0.json dataset.limit=300'
 model: roberta_squad2

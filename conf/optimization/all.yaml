@@ -1,3 +1,3 @@
 # @package _global_
-# Level 99: O2 and the layout changes for this CPU.
+# ONNX Runtime's level 99: O2 and the layout changes for this CPU.
 optimization: all

@@ -1,3 +1,3 @@
 # @package _global_
-# Our own rewrites, which change no output: no work on values that nothing reads.
+# infersweep's rewrites, which change no output: they skip values that no output reads.
 optimization: exact
