@@ -11,20 +11,18 @@ from infersweep.errors import InputError
 
 _OTHER_FOLDERS = "[!0-9]*/*"  # Sentence Transformers numbers the folders that matter
 FILE = "hf://"
+SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 
 
 def download(
-    key: str,
-    name: str,
-    revision: str | None,
-    patterns: Sequence[str],
-    skipped: str | None = _OTHER_FOLDERS,
+    key: str, name: str, revision: str | None, patterns: Sequence[str], all_folders: bool = False
 ) -> Path:
     """The snapshot's folder, whose name is its commit."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
+    skipped = None if all_folders else _OTHER_FOLDERS
     try:
         options = {"allow_patterns": list(patterns), "ignore_patterns": skipped}
         return Path(snapshot_download(name, revision=revision, **options))  # type: ignore[arg-type]
@@ -35,7 +33,7 @@ def download(
 def download_onnx(name: str, revision: str | None, file: str, beside: Sequence[str]) -> Path:
     snapshot = download("model.source", name, revision, beside)
     if file.endswith(".onnx"):  # with its side file, under any of the usual names
-        download("model.source", name, snapshot.name, [f"{glob.escape(file)}*"], skipped=None)
+        download("model.source", name, snapshot.name, [f"{glob.escape(file)}*"], all_folders=True)
     if not (file.endswith(".onnx") and (snapshot / file).is_file()):
         raise InputError(f"{name} has no ONNX file {file}. Write {FILE}OWNER/NAME/FILE.onnx")
     return snapshot
@@ -45,17 +43,15 @@ def refuse_onnx_only(name: str, commit: str) -> None:
     files = _file_names(name, commit)
     graphs = [file for file in files if file.endswith(".onnx")]
     if graphs and not any(file.endswith((".safetensors", ".bin")) for file in files):
-        raise InputError(
-            f"{name} holds no checkpoint; name the file: "
-            f"model.source={FILE}{name}/{min(graphs, key=len)}"
-        )
+        source = f"{FILE}{name}/{min(graphs, key=len)}"
+        raise InputError(f"{name} holds no checkpoint; name the file: model.source={source}")
 
 
 def has_pickled_weights(name: str, commit: str) -> bool:
     """And no safe ones: most older models have both."""
     files = _file_names(name, commit)
-    is_safe = any(fnmatch(file, "model*.safetensors") for file in files)
-    return not is_safe and any(fnmatch(file, "pytorch_model*.bin") for file in files)
+    is_safe = any(fnmatch(file, SAFE_WEIGHTS) for file in files)
+    return not is_safe and any(fnmatch(file, PICKLED_WEIGHTS) for file in files)
 
 
 def _file_names(name: str, commit: str) -> list[str]:

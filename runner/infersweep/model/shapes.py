@@ -140,6 +140,11 @@ def example_shapes(inputs: InputSpecs, usual: Shape = ()) -> Shapes:
 
 def advice(inputs: InputSpecs, usual: Shape) -> str:
     declared = "; ".join(f"{name} {spec.describe()}" for name, spec in inputs.items())
-    example = format_shapes(example_shapes(inputs, usual))
-    override = f"\"input_shape='{example}'\"" if ";" in example else f"input_shape={example}"
+    override = as_override(example_shapes(inputs, usual))
     return f"It takes {declared}. Give a size for each axis, as in {override}"
+
+
+def as_override(shapes: Shapes) -> str:
+    """The input_shape override for these shapes, quoted for Hydra and the shell."""
+    text = format_shapes(shapes)
+    return f"\"input_shape='{text}'\"" if ";" in text else f"input_shape={text}"

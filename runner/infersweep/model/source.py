@@ -11,9 +11,9 @@ from infersweep.base.onnx_header import OnnxHeader
 from infersweep.errors import InputError, suggest
 from infersweep.manifest import Model
 from infersweep.model import hub
+from infersweep.model.hub import PICKLED_WEIGHTS, SAFE_WEIGHTS
 from infersweep.model.task_kinds import TASK_KINDS, TENSORS
 
-SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 _DESCRIPTIONS = (
     *("config.json", "preprocessor_config.json", "tokenizer*.json", "special_tokens_map.json"),
     *("added_tokens.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.codes"),
@@ -161,16 +161,17 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
         is_pickled = any(folder.glob(PICKLED_WEIGHTS)) or (
             commit and not model.trust and hub.has_pickled_weights(model.source or "", commit)
         )
-        if commit and not is_pickled:
+        if is_pickled:
+            raise InputError(
+                f"{model.source} has no model.safetensors. Its pytorch_model.bin is a pickle, "
+                "which can run code: if you trust it, add model.trust=true."
+            )
+        if commit:
             raise InputError(
                 f"The weights of {model.source} are not downloaded, and the Hugging Face Hub gave "
                 "no model.safetensors. Check the network, and that HF_HUB_OFFLINE is not set."
             )
-        advice = (
-            " Its pytorch_model.bin is a pickle, which can run code: if you trust it, add "
-            "model.trust=true."
-        )
-        raise InputError(f"{model.source} has no model.safetensors.{advice * bool(is_pickled)}")
+        raise InputError(f"{model.source} has no model.safetensors.")
     if with_weights and "auto_map" in config and not model.trust:
         raise InputError(
             f"{model.source} comes with code of its own. If you have read it and trust it, add "

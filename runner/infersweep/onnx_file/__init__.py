@@ -63,10 +63,8 @@ def unzip_maps(graph: onnx.GraphProto) -> None:
         if node.op_type == "ZipMap" and node.output[0] in outputs:
             name, classes = node.output[0], sum(len(a.ints or a.strings) for a in node.attribute)
             node.CopyFrom(onnx.helper.make_node("Identity", node.input, [name], node.name))
-            table = onnx.helper.make_tensor_value_info(
-                name, onnx.TensorProto.FLOAT, [None, classes]
-            )
-            outputs[name].CopyFrom(table)
+            table = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None, classes])
+            outputs[name].CopyFrom(onnx.helper.make_value_info(name, table))
 
 
 def _kind(value: onnx.ValueInfoProto) -> str:
@@ -101,9 +99,8 @@ def _merge_without_weights(message: Any, content: mmap.mmap, at: int, end: int) 
         field = message.DESCRIPTOR.fields_by_number.get(number)
         if size > _LARGE and field and field.message_type:
             part = getattr(message, field.name)
-            _merge_without_weights(
-                part if isinstance(part, Message) else part.add(), content, at - size, at
-            )
+            inner = part if isinstance(part, Message) else part.add()
+            _merge_without_weights(inner, content, at - size, at)
         elif size <= _LARGE or not isinstance(message, onnx.TensorProto):
             message.MergeFromString(content[start:at])
 

@@ -46,9 +46,7 @@ class Answerer(Text):
 
     def example(self, value: Any, context: str | None) -> Any:
         if not context:
-            raise RefusedError(
-                "This model answers a question about a text. Give it as the context."
-            )
+            raise RefusedError("This model answers a question about a text. Give that as context.")
         return readable(value), readable(context), False
 
     def encode(self, example: tuple[str, str, bool]) -> list[Row]:
@@ -66,14 +64,12 @@ class Answerer(Text):
         words = np.fromiter(map(tokens.token_to_word, inside), "i4", len(inside))
         size = self.limit - (total - len(inside))
         overlap = min(WINDOW_OVERLAP, size // 2)
-        rows = []
+        rows, is_cut = [], text != question
         for start in range(0, max(1, len(inside) - overlap), size - overlap):
             part = slice(start, start + size)
             kept = np.r_[:first, inside[part], first + len(inside) : total]
             own = {name: array[kept] for name, array in arrays.items()}
-            window = _Window(
-                context, first, offsets[part], words[part], may_abstain, text != question
-            )
+            window = _Window(context, first, offsets[part], words[part], may_abstain, is_cut)
             rows.append(Row(own | {"position_ids": np.arange(len(kept))}, window))
         return rows
 
@@ -103,12 +99,9 @@ class Answerer(Text):
                 answers.setdefault(window.context[start:end].lower(), new)["score"] += score
         spans = [*answers.values(), none] if window.may_abstain else [*answers.values()]
         span = max(spans, key=lambda one: one["score"], default=none | {"score": 0.0})
-        return Prediction(
-            window.context[span["start"] : span["end"]],
-            span,
-            length=max(len(row.arrays["input_ids"]) for row, _ in rows),
-            truncated=window.question_cut,
-        )
+        answer = window.context[span["start"] : span["end"]]
+        length = max(len(row.arrays["input_ids"]) for row, _ in rows)
+        return Prediction(answer, span, length, truncated=window.question_cut)
 
     def present(self, prediction: Prediction) -> Any:
         return {"answer": prediction.answer, **prediction.details}

@@ -50,6 +50,3 @@ class Tensors(Pipeline):
                 values = np.random.default_rng(0).choice(values, _MOST_VALUES, replace=False)
             kept.append(values.tolist())
         return Prediction(kept)
-
-    def present(self, prediction: Prediction) -> Any:
-        return prediction.answer

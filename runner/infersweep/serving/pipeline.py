@@ -72,9 +72,9 @@ class Pipeline(ABC):
     @abstractmethod
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction: ...
 
-    @abstractmethod
     def present(self, prediction: Prediction) -> Any:
         """The prediction as a person wants it."""
+        return prediction.answer
 
     def example(self, value: Any, context: str | None) -> Any:
         """From what a person gives."""
@@ -114,26 +114,23 @@ class Pipeline(ABC):
         shapes = {next(iter(row.values())).shape for row in rows}
         if len(shapes) > 1 and self.padding is None:
             raise RefusedError("The model has no mask, so texts of unequal length share no batch.")
-        longest = max(shapes)
-        count, *shape = self._smallest_gear((len(rows), *longest))
+        count, *shape = self._smallest_gear((len(rows), *max(shapes)))
         rows = rows + rows[-1:] * (count - len(rows))
         batch = {}
         for role, name in self.setup.names.items():
-            batch[name] = np.full(
-                (count, *shape), (self.padding or {}).get(role, 0), rows[0][role].dtype
-            )
+            filler = (self.padding or {}).get(role, 0)
+            batch[name] = np.full((count, *shape), filler, rows[0][role].dtype)
             for place, row in zip(batch[name], rows, strict=True):
                 place[: len(row[role])] = row[role]
         return batch
 
     def _smallest_gear(self, needed: tuple[int, ...]) -> tuple[int, ...]:
         padded = 1 if self.padding is None else 2  # how many axes may grow
-        gears = (zip(gear, needed, strict=True) for gear in self.setup.gears)
-        fitting = [
-            shape
-            for shape in (tuple(size or need for size, need in gear) for gear in gears)
-            if shape[padded:] == needed[padded:] and all(map(int.__ge__, shape, needed))
-        ]
+        fitting = []
+        for gear in self.setup.gears:
+            shape = tuple(size or need for size, need in zip(gear, needed, strict=True))
+            if shape[padded:] == needed[padded:] and all(map(int.__ge__, shape, needed)):
+                fitting.append(shape)
         if not fitting:
             served = ", ".join(map(format_shape, self.setup.gears))
             raise RefusedError(f"This artifact serves {served}, not {format_shape(needed)}.")

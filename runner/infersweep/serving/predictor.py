@@ -19,14 +19,7 @@ from .host import hiding, require_cpu, usable_cpus
 from .loading import EXPORTED_CLASS, load_session
 from .pipeline import Pipeline, Setup
 from .remote import RemoteSession
-from .tensors import (
-    Arrays,
-    RefusedError,
-    Session,
-    feed_for,
-    format_shape,
-    read_arrays,
-)
+from .tensors import Arrays, RefusedError, Session, feed_for, format_shape, read_arrays
 
 DESCRIPTION = "pipeline.json"
 PIPELINE_FORMAT = 2

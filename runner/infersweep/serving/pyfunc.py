@@ -29,12 +29,10 @@ class _Model:
         elif isinstance(given, Mapping):
             columns = (np.atleast_1d(np.array(column, object)) for column in given.values())
             rows = [dict(zip(given, row, strict=True)) for row in zip(*columns, strict=True)]
+        elif np.iterable(given) and not isinstance(given, str | bytes):
+            rows = list(given)
         else:
-            rows = (
-                list(given)
-                if np.iterable(given) and not isinstance(given, str | bytes)
-                else [given]
-            )
+            rows = [given]
         return [self.predictor.answer(*_example(row)) for row in rows]
 
 

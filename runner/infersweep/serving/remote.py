@@ -11,6 +11,7 @@ from typing import Any
 
 from . import remote_worker
 from .loading import device_keywords
+from .remote_worker import Message
 from .tensors import Arrays, RefusedError, TensorSpec
 from .timing import Regimen
 
@@ -31,9 +32,7 @@ class RemoteWorker:
         self._lock = threading.Lock()
         self._stop = weakref.finalize(self, _stop, process)
 
-    def ask(
-        self, command: str, arrays: Arrays | None = None, **fields: Any
-    ) -> remote_worker.Message:
+    def ask(self, command: str, arrays: Arrays | None = None, **fields: Any) -> Message:
         process = self._process
         assert process.stdin
         assert process.stdout

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+Span = tuple[str, int, int]
+"""An entity's type, first word and last word."""
 
-def spans(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """The kind, first word and last word of each entity, from IO, BIO or BIOES tags."""
-    found: list[tuple[str, int, int]] = []
+
+def spans(tags: Sequence[str]) -> list[Span]:
+    """The entities in a sentence's IO, BIO or BIOES tags."""
+    found: list[Span] = []
     is_open = False
     for index, tag in enumerate(tags):
         place, kind = (tag[0].upper(), tag[2:]) if tag[1:2] in ("-", "_") else ("I", tag)

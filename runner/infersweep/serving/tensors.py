@@ -34,9 +34,8 @@ class TensorSpec:
     def takes(self, shape: Shape) -> bool:
         if self.dims is None:
             return True
-        return len(shape) == len(self.dims) and all(
-            self.fixed(axis) in (None, size) for axis, size in enumerate(shape)
-        )
+        sizes_fit = all(self.fixed(axis) in (None, size) for axis, size in enumerate(shape))
+        return len(shape) == len(self.dims) and sizes_fit
 
 
 class Session(Protocol):
@@ -58,10 +57,8 @@ def feed_for(inputs: Mapping[str, TensorSpec], arrays: Mapping[str, Any]) -> Arr
             raise RefusedError(f"The model needs an input {name}; it got {', '.join(arrays)}.")
         feed[name] = _converted(name, np.asarray(arrays[name]), spec.dtype)
         if not spec.takes(feed[name].shape):
-            raise RefusedError(
-                f"The model's input {name} is {spec.describe()}, "
-                f"not {format_shape(feed[name].shape)}."
-            )
+            given = format_shape(feed[name].shape)
+            raise RefusedError(f"The model's input {name} is {spec.describe()}, not {given}.")
     return feed
 
 

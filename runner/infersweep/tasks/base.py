@@ -46,9 +46,8 @@ class Examples:
         taken = set(map(content, other.keys))
         pairs = zip(self.inputs, self.keys, strict=True)
         kept = [(one, key) for one, key in pairs if content(key) not in taken]
-        return replace(
-            self, inputs=[a for a, _ in kept], contents=[b for _, b in kept], labels=None
-        )
+        inputs, keys = [one for one, _ in kept], [key for _, key in kept]
+        return replace(self, inputs=inputs, contents=keys, labels=None)
 
 
 @dataclass(frozen=True)
@@ -233,9 +232,9 @@ class Task(ABC):
         inputs, keys = ([side[n] for n in numbers] for side in (examples.inputs, examples.keys))
         return Examples(inputs, contents=keys)
 
-    @abstractmethod
     def raw_sample(self, shapes: Shapes) -> Any:
         """An example that fills the shape, to time the pipeline on when there are no real ones."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, dataset: Dataset) -> Examples: ...
@@ -262,11 +261,9 @@ class Task(ABC):
     def input_text(self, example: Any) -> str:
         if isinstance(example, tuple):
             return " | ".join(part for part in example if isinstance(part, str))
-        return (
-            str(Path(*example.parts[-2:]))
-            if isinstance(example, Path)
-            else "an image in the data set"
-        )
+        if isinstance(example, Path):
+            return str(Path(*example.parts[-2:]))
+        return "an image in the data set"
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
         """Of an answer or a label. None where a person could not read it."""

@@ -1,9 +1,11 @@
 """What the classifiers share: naming classes, matching labels, and counting right answers."""
 
+import json
 import re
+import shlex
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
@@ -21,9 +23,10 @@ from infersweep.serving.pipeline import Outputs, Prediction
 from infersweep.serving.tensors import Arrays, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored, Task
 from infersweep.tasks.data.formats import NamedNumber, read_lines
-from infersweep.tasks.data.label_maps import MOST_ADVISED, label_map
 from infersweep.tasks.data.tables import TableRow, text_of
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability, number_agreements
+
+MOST_ADVISED = 30  # labels in one suggested dataset.labels
 
 
 class Labelled(Task):
@@ -195,6 +198,17 @@ class Classification(Labelled):
 
 def _macro_f1_scores(answers: Sequence[int], labels: Sequence[int]) -> list[float]:
     return macro_f1_scores([{(one,)} for one in answers], [{(one,)} for one in labels])
+
+
+def label_map(pairs: Mapping[str, object]) -> str:
+    """A dataset.labels override that is ready to be pasted into a shell."""
+
+    def written(text: str) -> str:
+        is_plain = re.fullmatch(r"[\w.+-]+( [\w.+-]+)*", text)
+        return text if is_plain else json.dumps(text, ensure_ascii=False)
+
+    body = ", ".join(f"{written(old)}: {written(str(new))}" for old, new in pairs.items())
+    return shlex.quote(f"dataset.labels={{{body}}}")
 
 
 def plain(label: str) -> str:

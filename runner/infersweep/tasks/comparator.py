@@ -39,7 +39,9 @@ def mismatch(calls: OutputPairs, tolerance: float | None) -> str:
                 scales[name].add(array)
     for ours, exact in calls:
         for name, expected in exact.items():
-            if problem := _problem(ours.get(name), expected, scales[name], tolerance):
+            if ours.get(name) is None:
+                return f"Its output {name} is missing."
+            if problem := _problem(ours[name], expected, scales[name], tolerance):
                 return f"Its output {name} {problem}."
     return ""
 
@@ -90,11 +92,7 @@ def class_f1s(right: Mapping[Any, int], found: Mapping[Any, int], wanted: Mappin
     return {c: 2 * right.get(c, 0) / (found.get(c, 0) + count) for c, count in wanted.items()}
 
 
-def _problem(
-    actual: Array | None, expected: Array, scale: "_Scale", tolerance: float | None
-) -> str:
-    if actual is None:
-        return "is missing"
+def _problem(actual: Array, expected: Array, scale: "_Scale", tolerance: float | None) -> str:
     if actual.shape != expected.shape:
         shapes = f"is {format_shape(actual.shape)}, and the source's {format_shape(expected.shape)}"
         # Rounding may change how many boxes a detector keeps. Agreement counts that as a loss.
@@ -113,10 +111,8 @@ def _problem(
         return ""
     worst = np.asarray(error / allowed)
     place = worst == worst.max()
-    return (
-        f"is off the source's: {_example(actual, expected, place)}, where "
-        f"{np.broadcast_to(allowed, place.shape)[place][0]:.2g} is allowed"
-    )
+    limit = np.broadcast_to(allowed, place.shape)[place][0]
+    return f"is off the source's: {_example(actual, expected, place)}, where {limit:.2g} is allowed"
 
 
 def _example(actual: Array, expected: Array, wrong: Array) -> str:
@@ -141,10 +137,9 @@ class _ByPart:
         shape = statistics[0].shape
         if not self.by_axis:
             self.shape = shape
+        same_rank = len(shape) == len(self.shape)
         for axis in list(self.by_axis) or [None, *range(len(shape))]:
-            if axis is not None and (
-                len(shape) != len(self.shape) or shape[axis] != self.shape[axis]
-            ):
+            if axis is not None and not (same_rank and shape[axis] == self.shape[axis]):
                 del self.by_axis[axis]
                 continue
             own = np.stack([self.along(values, axis) for values in statistics])

@@ -28,10 +28,9 @@ class Embeddings(TextTask):
     def __init__(self, source: Source, model: Model) -> None:
         super().__init__(source, model)
         self.modules = modules_of(source)
-        if self.modules.problem and not self._graph_pools:
+        if self.modules.problem and not self._graph_pools():
             self.only_arrays = self.modules.problem
 
-    @property
     def _graph_pools(self) -> bool:
         if not self.source.header:
             return False
@@ -62,10 +61,8 @@ class Embeddings(TextTask):
 
     def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         """Pooling averages much of the tokens' error away."""
-        pooled = (
-            [one[0].reshape(-1, one[0].shape[-1]).mean(0) for one in pair]
-            for pair in self.read_outputs(calls)
-        )
+        pairs = self.read_outputs(calls)
+        pooled = ([one[0].reshape(-1, one[0].shape[-1]).mean(0) for one in pair] for pair in pairs)
         return 1 - fmean(_cosines(*zip(*pooled, strict=True)))
 
     def agreement(self, scored: Scored) -> Grades:

@@ -87,9 +87,7 @@ class ImageClassification(Classification):
             found = [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
             rows = selected(_by_class(path, found, dataset.label_column != "none"), dataset)
             if others := sorted({*files} - {*found}):
-                notes.append(
-                    f"Left out, as no images: {listing((file.name for file in others), 3)}."
-                )
+                notes.append(f"Left out, as no images: {listing((f.name for f in others), 3)}.")
         else:
             table = read_table(dataset, _COLUMNS)
             rows, notes = table.rows, [*table.notes]

@@ -18,6 +18,7 @@ from infersweep.tasks.metrics import moved_probability
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["question", "context"]], labels=("answers", "answer"))
+_LIST_AS_TEXT = re.compile(r"""\[?\{['"](text|answer_start)|\[['"].*['"]\]$|\[\]$""")
 _RANDOM_SPAN = 0.05  # about the F1 of a span that is picked at random
 
 
@@ -28,9 +29,8 @@ class QuestionAnswering(TextTask):
     output_names = (("start|begin",), ("(?<![a-z])end|end$",))
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
-        return dict.fromkeys(
-            ["start_logits", "end_logits"], TensorSpec("float32", ("batch", "length"))
-        )
+        spec = TensorSpec("float32", ("batch", "length"))
+        return {"start_logits": spec, "end_logits": spec}
 
     def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
         """Of the start and of the end: an answer with one of them wrong keeps about half its F1."""
@@ -116,8 +116,6 @@ def _answers(value: Any, place: str) -> list[str]:
         return _answers(value.get("text"), place)
     if isinstance(value, list):
         return [text for part in value for text in _answers(part, place)]
-    if re.match(
-        r"""\[?\{['"](text|answer_start)|\[['"].*['"]\]$|\[\]$""", text := text_of(value, place)
-    ):
+    if _LIST_AS_TEXT.match(text := text_of(value, place)):
         raise InputError(f"{place}: its answers are a list written as text. Save the data as JSON.")
     return [text] if text.strip() else []

@@ -11,6 +11,7 @@ import numpy as np
 from infersweep.base.digests import digest_files
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
+from infersweep.model.shapes import as_override
 from infersweep.model.source import Source
 from infersweep.serving.arrays import Part, rows_of
 from infersweep.serving.tensors import (
@@ -86,26 +87,21 @@ class PlainTensors(Task):
             return [rows_of(_load(file, self.inputs), rows) for file, rows in parts]
         real = _load(self.real[0], self.inputs) if self.real else {}
         random = np.random.default_rng(0)
-        return [
-            {
-                name: _resized(real[name], shape)
-                if name in real and real[name].size
-                else self._generated(name, shape, random)
-                for name, shape in shapes.items()
-            }
-        ]
+
+        def values(name: str, shape: Shape) -> Any:
+            if name in real and real[name].size:
+                return _resized(real[name], shape)
+            return self._generated(name, shape, random)
+
+        return [{name: values(name, shape) for name, shape in shapes.items()}]
 
     def timed_samples(self, shapes: Shapes) -> list[Arrays]:
         return self.samples(shapes)
 
-    def raw_sample(self, shapes: Shapes) -> Any:
-        raise NotImplementedError
-
     def read(self, dataset: Dataset) -> Examples:
         files = _files(dataset)
-        return Examples(
-            [(file, None) for file in files], contents=[digest_files([f]) for f in files]
-        )
+        digests = [digest_files([file]) for file in files]
+        return Examples([(file, None) for file in files], contents=digests)
 
     def in_calls(self, examples: Examples, shapes: Shapes) -> Examples:
         calls = [
@@ -133,11 +129,9 @@ class PlainTensors(Task):
         is_free = all(self.inputs[name].takes(shape) for name, shape in one_row.items())
         if others or rows or not (is_free and (split := self._split(file, one_row))):
             return ()
-        text = format_shapes(one_row)
-        override = f"\"input_shape='{text}'\"" if ";" in text else f"input_shape={text}"
         return (
             f"{file.name} was taken as one call with a batch of {len(split)}. If each row is an "
-            f"example of its own, add {override}",
+            f"example of its own, add {as_override(one_row)}",
         )
 
     def _real_parts(self, shapes: Shapes) -> Iterator[Part]:

@@ -46,14 +46,14 @@ class TextTask(Task):
                 "has one such input, and may have others named like a mask, segments or positions. "
                 "To run it on plain tensors, set model.task=tensors."
             )
-        if (ids := self.inputs[self.names["input_ids"]]).dims and len(ids.dims) > 2:
+        self.ids = ids = self.inputs[self.names["input_ids"]]
+        if len(ids.dims or ()) > 2:
             raise InputError(
                 f"{source.task} is a task for texts, and {self.names['input_ids']} is "
                 f"{ids.describe()}. Set model.task=tensors, and score it on .npz files."
             )
         # Without a mask the model would read padding, unless its fixed length always has some.
-        is_fixed = bool(self.inputs[self.names["input_ids"]].fixed(1))
-        self.pads_rows = is_fixed or "attention_mask" in self.names
+        self.pads_rows = bool(ids.fixed(1)) or "attention_mask" in self.names
         self.pad_id = source.config.get("pad_token_id") or 0
         self.sentence = sentence_config(source)
         self.positions, self.longest = self._lengths()
@@ -95,11 +95,10 @@ class TextTask(Task):
     def options(self) -> dict[str, Any]:
         # Some tokenizers leave out segments that their model reads, and some models have none.
         kinds = self.source.config.get("type_vocab_size")
-        segments = None if kinds is None else kinds > 1
         return super().options() | {
             "pads": self.pads_rows,
             "pad_id": self.source.config.get("pad_token_id"),
-            "segments": segments,
+            "segments": None if kinds is None else kinds > 1,
             "longest": self.longest,
             "prompt": self.sentence.prompt,
             "lowercase": self.sentence.lowercase,
@@ -140,21 +139,21 @@ class TextTask(Task):
         return [{name: one[role] for role, name in self.names.items()} for one in (full, padded)]
 
     def unpadded_sample(self, shapes: Shapes) -> Arrays | None:
-        if "attention_mask" not in self.names or self.inputs[self.names["input_ids"]].fixed(1):
+        if "attention_mask" not in self.names or self.ids.fixed(1):
             return None
         padded = self.samples(shapes)[-1]
         length = padded[self.names["attention_mask"]][0].sum()
         return {name: array[:, :length] for name, array in padded.items()}
 
     def served_shapes(self, shapes: Shapes) -> Shapes:
-        if not self.longest or self.inputs[self.names["input_ids"]].fixed(1):
+        if not self.longest or self.ids.fixed(1):
             return shapes
         return {name: (rows, max(length, self.longest)) for name, (rows, length) in shapes.items()}
 
     def longest_checked(self, shapes: Shapes) -> Shapes | None:
         name = self.names["input_ids"]
         length = min(self.served_shapes(shapes)[name][1], _LONGEST_CHECKED)
-        shape = self.inputs[name].fixed(0) or 1, length
+        shape = self.ids.fixed(0) or 1, length
         return dict.fromkeys(shapes, shape) if length > shapes[name][1] else None
 
     def raw_sample(self, shapes: Shapes) -> Any:

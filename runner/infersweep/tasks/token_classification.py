@@ -10,13 +10,12 @@ import numpy as np
 from infersweep.errors import InputError, listing
 from infersweep.manifest import Dataset
 from infersweep.serving.pipeline import Prediction
-from infersweep.serving.spans import spans
+from infersweep.serving.spans import Span, spans
 from infersweep.serving.tensors import Arrays, Shapes, TensorSpec
 from infersweep.tasks.base import Examples, Grades, Scored
-from infersweep.tasks.classification import Labelled, plain
+from infersweep.tasks.classification import MOST_ADVISED, Labelled, label_map, plain
 from infersweep.tasks.data.conll import read_conll
 from infersweep.tasks.data.formats import STRUCTURED
-from infersweep.tasks.data.label_maps import MOST_ADVISED, label_map
 from infersweep.tasks.data.tables import Columns, Table, TableRow, read_table, selected, text_of
 from infersweep.tasks.metrics import macro_f1_scores, moved_probability
 from infersweep.tasks.text import TextTask
@@ -52,9 +51,8 @@ class TokenClassification(Labelled, TextTask):
         return " ".join(example)
 
     def answer_text(self, answer: Any, example: Any) -> str:
-        return (
-            ", ".join(f"{' '.join(example[a : b + 1])} ({kind})" for kind, a, b in answer) or "none"
-        )
+        entities = (f"{' '.join(example[a : b + 1])} ({kind})" for kind, a, b in answer)
+        return ", ".join(entities) or "none"
 
     def raw_sample(self, shapes: Shapes) -> Any:
         return self.filler(shapes, reserved=2)
@@ -79,9 +77,7 @@ class TokenClassification(Labelled, TextTask):
         labels = None if rows[0].label is None else self._entities(rows, dataset)
         return Examples(words, labels, notes=table.notes)
 
-    def _entities(
-        self, rows: Sequence[TableRow], dataset: Dataset
-    ) -> list[list[tuple[str, int, int]]]:
+    def _entities(self, rows: Sequence[TableRow], dataset: Dataset) -> list[list[Span]]:
         renamed = {plain(old): new for old, new in (dataset.labels or {}).items()}
         numbered = {str(number): name for number, name in enumerate(self.class_names)}
         kinds = {plain(kind): kind for kind, *_ in spans(self.class_names)}

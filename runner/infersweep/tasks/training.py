@@ -27,6 +27,7 @@ class TextTraining(TextClassification):
                 "encoder a new head, add model.task=text-classification."
             )
         super().__init__(source, model)
+        self.has_head = inferred_task(source.config) == "text-classification"
         if not self.chooses_one:
             raise InputError("measure.scope=training_step needs a model that chooses one class.")
         self.new_head_classes = 0 if self.has_head else len(self.class_names)
@@ -39,10 +40,6 @@ class TextTraining(TextClassification):
                     "dataset.label_column, or leave out dataset.path for a generated batch."
                 )
             self.rows = list(zip(examples.inputs, examples.labels, strict=True))[:_LARGEST_BATCH]
-
-    @property
-    def has_head(self) -> bool:
-        return inferred_task(self.source.config) == "text-classification"
 
     def own_class_count(self) -> int | None:
         return super().own_class_count() if self.has_head or not self.model.labels else None

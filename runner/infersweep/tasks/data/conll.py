@@ -1,7 +1,7 @@
 """Reads CoNLL and CoNLL-U: a word a line, and an empty line after each sentence."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -67,11 +67,7 @@ def _sentences(path: Path) -> Iterator[dict[int, list[str]]]:
 
 
 def _tag_column(
-    path: Path,
-    lines: Sequence[list[str]],
-    columns: range,
-    given: str | None,
-    kinds: Collection[str],
+    path: Path, lines: list[list[str]], columns: range, given: str | None, kinds: Collection[str]
 ) -> int:
     """The one that is given, else the one that names entities, else -1 for the last."""
     if given and given.isdigit():

@@ -18,10 +18,13 @@ from infersweep.model import hub
 RawRows = Iterator[tuple[str, dict[str, Any]]]
 """Each with its place in the file, for messages."""
 HeaderFit = Callable[[Sequence[str]], int]
+"""Scores how much a line's cells look like the header."""
+_NumberedCells = Iterator[tuple[int, list[str]]]
 
 STRUCTURED = (".json", ".jsonl", ".ndjson", ".parquet")
 _HEADER_SEARCH_LINES = 20
 _CHUNK, _BATCH = 2**20, 256
+_ENDS_IN_NUMBER = re.compile(r'([\t,;|]) *"?-?\d+([.,]\d+)?([eE][-+]?\d+)?"?\1*\s*$')
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)\b\W*", re.IGNORECASE)
 
 
@@ -179,9 +182,7 @@ def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Raw
     header: Sequence[str] = []
     if lines and not any(fits.values()):
         start = next((index for index, line in enumerate(lines) if line.strip()), 0)
-        if ends_in_number := re.search(
-            r'([\t,;|]) *"?-?\d+([.,]\d+)?([eE][-+]?\d+)?"?\1*\s*$', lines[start]
-        ):
+        if ends_in_number := _ENDS_IN_NUMBER.search(lines[start]):
             header, delimiter = without_header, ends_in_number[1]
         if not header:
             names = re.split(f"[{delimiters}]", lines[start].strip())
@@ -217,9 +218,7 @@ def _total(path: Path, number: int, cell: str) -> InputError | None:
     )
 
 
-def _split(
-    path: Path, lines: Iterable[str], start: int, delimiter: str
-) -> Iterator[tuple[int, list[str]]]:
+def _split(path: Path, lines: Iterable[str], start: int, delimiter: str) -> _NumberedCells:
     if delimiter == "\t":  # a stray quote is common in a TSV, and must not swallow the next rows
         for number, line in enumerate(lines, start + 1):
             yield number, [_unquoted(cell) for cell in line.rstrip("\n").split("\t")]

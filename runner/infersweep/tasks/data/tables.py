@@ -16,6 +16,7 @@ from infersweep.tasks.data.formats import RawRows, plain_name, read_records
 
 T = TypeVar("T")
 LONGEST_TEXT = 1_000_000
+_LABEL_COLUMNS = ("label", "labels", "gold_label", "target", "class", "category", "sentiment")
 _ID_COLUMNS = ("", "id", "idx", "index", "unnamed:_0", "__index_level_0__")
 
 
@@ -25,15 +26,7 @@ class Columns:
 
     inputs: Sequence[Sequence[str]]
     """Each choice is a group: a pair of texts has two."""
-    labels: Sequence[str] = (
-        "label",
-        "labels",
-        "gold_label",
-        "target",
-        "class",
-        "category",
-        "sentiment",
-    )
+    labels: Sequence[str] = _LABEL_COLUMNS
     without_header: Sequence[str] = ()
     """How to read a file whose first line ends in a number."""
 
@@ -46,20 +39,19 @@ class Columns:
         return len(known & set(names)) if self.inputs_among(names) else 0
 
 
-TEXT_COLUMNS = Columns(
-    [
-        ("sentence1", "sentence2"),
-        ("premise", "hypothesis"),
-        ("question1", "question2"),
-        ("question", "sentence"),
-        ("query", "passage"),
-        ("query", "document"),
-        ("text", "text_pair"),
-        ("text1", "text2"),
-        ("text_a", "text_b"),
-        *((name,) for name in ("text", "sentence", "review", "content", "comment", "tweet")),
-    ]
-)
+_TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "tweet")
+_PAIR_NAMES = [
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("query", "passage"),
+    ("query", "document"),
+    ("text", "text_pair"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+]
+TEXT_COLUMNS = Columns([*_PAIR_NAMES, *((name,) for name in _TEXT_NAMES)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,9 +108,7 @@ def read_table(dataset: Dataset, columns: Columns) -> Table:
             )
     if dataset.input_columns:
         if len(dataset.input_columns) not in {len(group) for group in columns.inputs}:
-            raise InputError(
-                "dataset.input_columns names more or fewer columns than the task reads."
-            )
+            raise InputError("dataset.input_columns has the wrong number of columns for this task.")
         named = [plain_name(name) for name in dataset.input_columns]
         columns = Columns([named], columns.labels)
 
@@ -145,12 +135,13 @@ def read_table(dataset: Dataset, columns: Columns) -> Table:
         for name in (*inputs, *([label] if label else [])):
             if record.get(name) is None:
                 raise InputError(f"{place}: {name} is missing.")
-        rows.append(
-            TableRow(place, tuple(record[name] for name in inputs), label and record[label])
-        )
-    return Table(
-        rows, tuple(notes), lambda: ((place, own[label]) for place, own in stream() if label in own)
-    )
+        cells = tuple(record[name] for name in inputs)
+        rows.append(TableRow(place, cells, label and record[label]))
+
+    def all_labels() -> Iterable[tuple[str, Any]]:
+        return ((place, record[label]) for place, record in stream() if label in record)
+
+    return Table(rows, tuple(notes), all_labels)
 
 
 def _label_column(dataset: Dataset, others: Sequence[str], columns: Columns) -> str | None:
