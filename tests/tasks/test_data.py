@@ -91,7 +91,10 @@ def test_class_folders_are_matched_by_name_and_taken_in_turn(models, tmp_path):
     (tmp_path / "dog").symlink_to("sea lion")
     (tmp_path / "Tabby_Cat/3.heic").touch()
     examples = read(models / "resnet", tmp_path)
-    assert (examples.labels, examples.notes) == ([0, 1, 2, 0], ("Left out, as no images: 3.heic.",))
+    assert (examples.labels, examples.notes) == (
+        [0, 1, 2, 0],
+        ("Skipped non-image files: 3.heic.",),
+    )
 
 
 @pytest.mark.parametrize(

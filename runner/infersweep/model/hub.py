@@ -9,7 +9,7 @@ from typing import Any
 
 from infersweep.errors import InputError
 
-_OTHER_FOLDERS = "[!0-9]*/*"  # Sentence Transformers numbers the folders that matter
+_OTHER_FOLDERS = "[!0-9]*/*"  # all subfolders but Sentence Transformers' numbered ones
 FILE = "hf://"
 SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 
@@ -17,7 +17,7 @@ SAFE_WEIGHTS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 def download(
     key: str, name: str, revision: str | None, patterns: Sequence[str], all_folders: bool = False
 ) -> Path:
-    """The snapshot's folder, whose name is its commit."""
+    """Returns the snapshot's folder, which is named after its commit. `key` is for errors."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -32,7 +32,7 @@ def download(
 
 def download_onnx(name: str, revision: str | None, file: str, beside: Sequence[str]) -> Path:
     snapshot = download("model.source", name, revision, beside)
-    if file.endswith(".onnx"):  # with its side file, under any of the usual names
+    if file.endswith(".onnx"):  # also fetches external data, such as FILE.onnx_data
         download("model.source", name, snapshot.name, [f"{glob.escape(file)}*"], all_folders=True)
     if not (file.endswith(".onnx") and (snapshot / file).is_file()):
         raise InputError(f"{name} has no ONNX file {file}. Write {FILE}OWNER/NAME/FILE.onnx")
@@ -48,14 +48,14 @@ def refuse_onnx_only(name: str, commit: str) -> None:
 
 
 def has_pickled_weights(name: str, commit: str) -> bool:
-    """And no safe ones: most older models have both."""
+    """Whether the model has only pickled weights. Most older models have safetensors too."""
     files = _file_names(name, commit)
     is_safe = any(fnmatch(file, SAFE_WEIGHTS) for file in files)
     return not is_safe and any(fnmatch(file, PICKLED_WEIGHTS) for file in files)
 
 
 def _file_names(name: str, commit: str) -> list[str]:
-    """Empty if the Hub is out of reach."""
+    """The repository's files. Empty if the Hub is unreachable."""
     from huggingface_hub import model_info
 
     try:
@@ -65,7 +65,7 @@ def _file_names(name: str, commit: str) -> list[str]:
 
 
 def data_set(name: str, subset: str | None, split: str) -> Any:
-    """An Arrow table, mapped from the disk."""
+    """The split as a memory-mapped Arrow table."""
     with _datasets(name) as datasets:
         return datasets.load_dataset(name, subset, split=split).data.table
 
@@ -95,6 +95,6 @@ def _datasets(name: str) -> Iterator[Any]:
 
 def _not_found(key: str, name: str, cause: str) -> InputError:
     return InputError(
-        f"{key}: {name} is not a local path, and the Hugging Face Hub did not give it ({cause}). "
+        f"{key}: {name} is not a local path, and the Hugging Face Hub download failed ({cause}). "
         "Check the name and the network; a private one needs HF_TOKEN."
     )

@@ -14,7 +14,10 @@ InputSpecs = Mapping[str, TensorSpec]
 
 
 def outline(inputs: InputSpecs, requested: Shapes, usual: Shape = ()) -> Shapes:
-    """A shape for every input: as requested, else by its axes' names, else `usual`, else OPEN."""
+    """A shape for every input, with OPEN for the sizes that stay unknown.
+
+    A size comes from the request, else from a requested axis of the same name, else from `usual`.
+    """
     for name in requested.keys() - inputs.keys() - {UNNAMED}:
         raise InputError(f"input_shape: the model has no input {name}. {suggest(name, inputs)}")
     given = {name: shape for name, shape in requested.items() if name in inputs}
@@ -46,7 +49,7 @@ def _may_take(spec: TensorSpec, shape: Shape) -> bool:
 def gears(
     inputs: InputSpecs, requested: Shapes, usual: Shape, dynamic_dims: Sequence[Shape] | None
 ) -> list[Shapes]:
-    """The shapes for each gear, or the only ones. An InputError if any size stays unknown."""
+    """The input shapes of each gear; one gear without dynamic_dims. Every size must be known."""
     shapes = outline(inputs, requested, usual)
     if not dynamic_dims:
         return [_checked(shapes, inputs, usual)]
@@ -70,9 +73,10 @@ def gears(
 
 
 def unmarked_dims(inputs: InputSpecs, wanted: list[Shapes]) -> tuple[Shape, ...]:
-    """The `dynamic_dims` that give these gears from any one of them, with no axis marked -1.
+    """The `dynamic_dims` that reproduce these gears from an input_shape with no axis marked -1.
 
-    A job's manifest names its own gear as input_shape, and must still say what it was built for.
+    A job's manifest has that job's gear as its input_shape, and must still list all the gears that
+    the artifact was built for.
     """
 
     def free(gear: Shapes, name: str) -> Shape:
@@ -80,8 +84,8 @@ def unmarked_dims(inputs: InputSpecs, wanted: list[Shapes]) -> tuple[Shape, ...]
 
     widest = max(inputs, key=lambda name: len(free(wanted[0], name)))
     sizes = [free(gear, widest) for gear in wanted]
-    lasts = ([own[-count:] for own in sizes] for count in range(2, len(sizes[0]) + 1))
-    for dims in ([own[:1] for own in sizes], *lasts):
+    lasts = ([row[-count:] for row in sizes] for count in range(2, len(sizes[0]) + 1))
+    for dims in ([row[:1] for row in sizes], *lasts):
         with suppress(InputError):
             if gears(inputs, wanted[0], (), dims) == wanted:
                 return tuple(dims)
@@ -89,7 +93,10 @@ def unmarked_dims(inputs: InputSpecs, wanted: list[Shapes]) -> tuple[Shape, ...]
 
 
 def _opened(shapes: Shapes, inputs: InputSpecs, count: int) -> Shapes:
-    """One size is for the batch, or else the only dynamic axis. More are for the last ones."""
+    """Marks as OPEN the axes that a gear of `count` sizes sets.
+
+    One size sets the batch, or else the only dynamic axis. Several set the last dynamic axes.
+    """
     batched = any(shape and not inputs[name].fixed(0) for name, shape in shapes.items())
     opened = {}
     for name, shape in shapes.items():
@@ -117,15 +124,15 @@ def _checked(shapes: Shapes, inputs: InputSpecs, usual: Shape) -> Shapes:
 
 
 def example_shapes(inputs: InputSpecs, usual: Shape = ()) -> Shapes:
-    """Sizes that are likely to run. An axis has one size in all the inputs that name it."""
+    """Guesses shapes that are likely to run. Axes with the same name get the same size."""
     shapes, named = outline(inputs, {}, usual), dict[int | str, int]()
     is_batched = any(shape[:1] == (OPEN,) for shape in shapes.values())
     for spec in inputs.values():
         named |= dict.fromkeys((spec.dims or ())[:1], 1)
 
     def guess(name: str, shape: Shape) -> Iterator[int]:
-        is_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
-        image = (1, 224, 224, 3) if is_last else (1, 3, 224, 224)
+        channels_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
+        image = (1, 224, 224, 3) if channels_last else (1, 3, 224, 224)
         guesses = image if len(shape) == 4 else (1, *[128] * len(shape))
         for axis, (size, dim) in enumerate(zip(shape, inputs[name].dims or shape, strict=True)):
             if size != OPEN:

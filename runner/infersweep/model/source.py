@@ -18,13 +18,13 @@ _DESCRIPTIONS = (
     *("config.json", "preprocessor_config.json", "tokenizer*.json", "special_tokens_map.json"),
     *("added_tokens.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.codes"),
 )
-"""By name, so that whatever else lies in a user's folder reaches no result and no export."""
+"""Listed by name, so that other files in a user's folder never end up in a result or export."""
 _INDEX, _CODE = "*.index.json", "*.py"
 _SENTENCE_TRANSFORMERS = (
     *("modules.json", "*/config.json"),
     *("config_sentence_transformers.json", "sentence_*_config.json"),
 )
-"""An export gets what they say, and not the files: Optimum would take it for that library's."""
+"""Exports get only their settings: Optimum would take the files for another library's model."""
 _DOWNLOADED = (*_DESCRIPTIONS, _INDEX, _CODE, *_SENTENCE_TRANSFORMERS)
 
 _TASK_BY_HEAD = {kind.head: name for name, kind in TASK_KINDS.items() if kind.head}
@@ -43,7 +43,7 @@ class Source:
     task: str
     trusted: bool = False
     config: dict[str, Any] = field(default_factory=dict)
-    """The config.json of a checkpoint, or of the one that an ONNX file was exported from."""
+    """The checkpoint's config.json. For an ONNX file, that of the checkpoint it came from."""
     described_in: Path | None = None
     """The folder of its tokenizer or image processor."""
     commit: str | None = None
@@ -57,11 +57,11 @@ class Source:
 
     @property
     def auto_class(self) -> str:
-        """The class of Transformers that loads a checkpoint for its task."""
+        """The Transformers class that loads the checkpoint for its task."""
         return f"AutoModel{TASK_KINDS[self.task].head}"
 
     def require_unchanged(self) -> None:
-        """Else what is built now would be cached, and reported, under the old content's hash."""
+        """Refuses files that changed: new builds would be cached under the old content's hash."""
         stats = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.files)]
         if vars(self).setdefault("_first_stats", stats) != stats:
             raise InputError(f"{self.path} changed during the sweep. Run it again, or on a copy.")
@@ -81,11 +81,11 @@ def model_name(model: Model) -> str:
 def descriptions(folder: Path | None, with_code: bool = False) -> list[Path]:
     """The configuration, the tokenizer or image processor, and a trusted model's own code."""
     files = {file for pattern in _DESCRIPTIONS if folder for file in folder.glob(pattern)}
-    return sorted(files) + (_own_code(folder) if folder and with_code else [])
+    return sorted(files) + (_custom_code(folder) if folder and with_code else [])
 
 
-def _own_code(folder: Path) -> list[Path]:
-    """Only if a configuration points to some: else it is the user's, such as a training script."""
+def _custom_code(folder: Path) -> list[Path]:
+    """The model's Python files, if a config has auto_map. Otherwise they are unrelated scripts."""
     is_used = any(b'"auto_map"' in file.read_bytes() for file in folder.glob("*config.json"))
     return sorted(folder.glob(_CODE)) if is_used else []
 
@@ -126,7 +126,7 @@ def _tokenizer_folder(model: Model) -> Path | None:
     if not _is_local(model.tokenizer):
         return hub.download("model.tokenizer", model.tokenizer, None, _DOWNLOADED)
     if not (path := Path(model.tokenizer).expanduser().absolute()).is_dir():
-        raise InputError(f"model.tokenizer: {path} is no folder. Give save_pretrained()'s folder.")
+        raise InputError(f"model.tokenizer: {path} is not a folder from save_pretrained().")
     return path
 
 
@@ -191,14 +191,14 @@ def _checkpoint(folder: Path, model: Model, commit: str | None, with_weights: bo
             f"Cannot tell the task of {model.source}, which is {_architecture(config)}. Set "
             f"model.task to one of {', '.join(_TASKS)}, or export it and give the .onnx file."
         )
-    code = _own_code(folder) if model.trust else []
+    code = _custom_code(folder) if model.trust else []
     files = (*weights, *sorted(folder.glob(_INDEX)), folder / "config.json", *code)
     described_in = _tokenizer_folder(model) or folder
     return Source("checkpoint", folder, files, task, model.trust, config, described_in, commit)
 
 
 def _refuse_other_tasks(folder: Path, model: Model, config: dict[str, Any]) -> None:
-    """Their encoder would run without its head, and the verdict would be about another model."""
+    """Refuses audio and generative models, of which only the headless encoder would be measured."""
     architecture = _architecture(config)
     if _AUDIO_KEYS & config.keys():
         task, advice = "speech or audio", ""

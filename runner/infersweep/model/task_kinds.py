@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 TENSORS = "tensors"
-"""The task of a model that is known only by its inputs and outputs."""
+"""The task of a model that is run on plain arrays, with no pre- or post-processing."""
 
 
 class TaskKind(NamedTuple):
     implementation: str
     """`module:Class` in infersweep.tasks."""
     head: str = ""
-    """How Transformers' class names end for it, as in BertForQuestionAnswering."""
+    """The suffix of the task's Transformers classes, as in BertForQuestionAnswering."""
     aliases: tuple[str, ...] = ()
 
 

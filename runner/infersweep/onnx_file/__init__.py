@@ -57,7 +57,7 @@ def read_onnx(path: Path) -> OnnxHeader:
 
 
 def unzip_maps(graph: onnx.GraphProto) -> None:
-    """Makes the list of maps that a scikit-learn classifier gives the table that it came from."""
+    """Removes a scikit-learn classifier's final ZipMap, so that its output is a tensor."""
     outputs = {value.name: value for value in graph.output}
     for node in graph.node:
         if node.op_type == "ZipMap" and node.output[0] in outputs:
@@ -80,7 +80,10 @@ def _reduced_precision(model: onnx.ModelProto) -> str:
 
 
 def _merge_without_weights(message: Any, content: mmap.mmap, at: int, end: int) -> None:
-    """Protobuf cannot skip a field, so this walks the large ones and hands it the rest."""
+    """Parses a message without its large tensors' data.
+
+    Protobuf cannot skip a field, so this walks the wire format and lets it parse the small fields.
+    """
 
     def varint() -> int:
         nonlocal at
@@ -111,7 +114,7 @@ def graph_inputs(graph: onnx.GraphProto) -> dict[str, TensorSpec]:
 
 
 def index_limits(graph: onnx.GraphProto) -> dict[str, int]:
-    """For each input that indexes a table, the table's rows."""
+    """For each input that indexes a constant table, such as an embedding, the table's row count."""
     tables = {tensor.name: tensor.dims for tensor in graph.initializer}
     origins, limits = {value.name: value.name for value in graph.input}, dict[str, int]()
     for node in graph.node:
@@ -160,7 +163,7 @@ def _side_files(model: onnx.ModelProto, path: Path) -> tuple[Path, ...]:
             info = onnx.external_data_helper.ExternalDataInfo(tensor)
             end = (info.offset or 0) + (info.length or 0)
             needed_bytes[info.location] = max(end, needed_bytes.get(info.location, 0))
-    # In a download cache the model is a link, and its side files lie beside the link's target.
+    # In the Hub's cache the files are symlinks, so the folder of the targets is allowed too.
     homes = (path.parent.resolve(), path.resolve().parent)
     for location, size in needed_bytes.items():
         file = path.parent / location

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph with its subgraphs, and follows what the values of its inputs decide."""
+"""Walks an ONNX graph and its subgraphs, and finds the inputs whose values affect its work."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ _SIZE_INPUTS = {
 
 
 def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    """Those of its subgraphs too."""
+    """Yields the graph's nodes, including those in subgraphs."""
     for node in graph.node:
         yield node
         for inner in subgraphs(node):
@@ -42,7 +42,7 @@ def deciding_inputs(graph: onnx.GraphProto, inputs: list[str]) -> tuple[str, ...
             deciding.update(reaching(*(node.input[index] for index in sizes)))
             read = set() if node.op_type in ("Shape", "Size") else reaching(*node.input)
             for inner in subgraphs(node):
-                counters = 2 if node.op_type == "Loop" else 0  # the step, and whether to go on
+                counters = 2 if node.op_type == "Loop" else 0  # iteration number and condition
                 origins.update({value.name: read for value in inner.input[counters:]})
                 follow(inner)
                 read = read | reaching(*(value.name for value in inner.output))

@@ -15,7 +15,7 @@ from .text import Text, readable
 
 # In tokens, as in Transformers' question-answering example.
 MAX_QUESTION, MAX_ANSWER, WINDOW_OVERLAP = 64, 30, 128
-_CANDIDATES = 12  # of each window, as in Transformers' pipeline
+_CANDIDATES = 12  # spans per window, as in Transformers' pipeline
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, where a tokenizer's "word" is a clause.
 _WITHOUT_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
@@ -23,24 +23,24 @@ _WITHOUT_SPACES = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9
 class _Window(NamedTuple):
     context: str
     first: int
-    """The row's first token of the context."""
+    """The index in the row at which the context's tokens start."""
     offsets: NDArray[Any]
-    """Where each token of the context starts and ends in it."""
+    """The character range of each of those tokens in the context."""
     words: NDArray[Any]
-    """The number of each such token's word."""
+    """The word index of each of those tokens."""
     may_abstain: bool
     question_cut: bool
 
     def edge(self, token: int, side: int) -> int:
         """Where the token's word starts (side 0) or ends (side 1)."""
-        own = self.offsets[self.words == self.words[token]]
-        word = own[0, 0], own[-1, 1]
+        pieces = self.offsets[self.words == self.words[token]]
+        word = pieces[0, 0], pieces[-1, 1]
         is_clause = _WITHOUT_SPACES.search(self.context, *word)
         return int((self.offsets[token] if is_clause else word)[side])
 
 
 class Answerer(Text):
-    """An example is a question, its context, and whether the answer may be that there is none."""
+    """An example is a question, its context, and whether "no answer" is allowed."""
 
     needs_offsets = True
 
@@ -55,7 +55,7 @@ class Answerer(Text):
         if room < 4:
             raise RefusedError(f"{self.limit} tokens cannot hold a question and its context.")
         text = self._shortened(question, min(MAX_QUESTION, room // 2))
-        # The tokenizer's own windows take several times the memory of these slices.
+        # Slicing one encoding takes a fraction of the memory of the tokenizer's overflow windows.
         whole = self.tokenize(text, context, return_attention_mask=False)
         (tokens,), arrays = whole.encodings, self.arrays(whole)
         inside = np.flatnonzero(np.array(tokens.sequence_ids) == 1)
@@ -68,9 +68,9 @@ class Answerer(Text):
         for start in range(0, max(1, len(inside) - overlap), size - overlap):
             part = slice(start, start + size)
             kept = np.r_[:first, inside[part], first + len(inside) : total]
-            own = {name: array[kept] for name, array in arrays.items()}
+            sliced = {name: array[kept] for name, array in arrays.items()}
             window = _Window(context, first, offsets[part], words[part], may_abstain, is_cut)
-            rows.append(Row(own | {"position_ids": np.arange(len(kept))}, window))
+            rows.append(Row(sliced | {"position_ids": np.arange(len(kept))}, window))
         return rows
 
     def _shortened(self, question: str, most: int) -> str:
@@ -82,9 +82,10 @@ class Answerer(Text):
         return question
 
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction:
-        """As Transformers' pipeline: spans grow to whole words, and those that read alike add up.
+        """Decodes as Transformers' pipeline does.
 
-        There is no answer if every window finds that likelier than the best one.
+        Spans grow to whole words, and spans with the same text add their scores. The result is "no
+        answer" only if every window scores that above the best span.
         """
         answers: dict[str, dict[str, Any]] = {}
         none = {"start": 0, "end": 0, "score": 1.0}

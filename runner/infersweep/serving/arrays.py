@@ -1,4 +1,4 @@
-"""A model that is known only by its tensors."""
+"""The pipeline of a model that is run on plain arrays."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -13,18 +13,18 @@ from .tensors import Arrays, Session, feed_for, read_arrays
 _MOST_VALUES = 2048
 
 Part = tuple[Path, range | None]
-"""An .npz file, and the rows of it that make one call, unless all of it does."""
+"""An .npz file, and the rows of it that make one call. None means the whole file."""
 
 
 def rows_of(arrays: Arrays, rows: range | None) -> Arrays:
-    """A last call that is short of rows is filled from the first ones."""
+    """Takes these rows of each array. A short last batch wraps around to the first rows."""
     if rows is None:
         return arrays
     return {n: a.take(rows, 0, mode="wrap") if a.ndim else a for n, a in arrays.items()}
 
 
 class Tensors(Pipeline):
-    """An example is the inputs of one whole call. Nothing is safe to pad."""
+    """An example is the inputs of one whole call. Unknown inputs cannot be padded safely."""
 
     def __init__(self, folder: Path, setup: Setup) -> None:
         super().__init__(folder, setup)
@@ -42,7 +42,7 @@ class Tensors(Pipeline):
             yield [(row, self.picked(session.run(feed_for(session.inputs, arrays))))]
 
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction:
-        """Of a large output it keeps a fixed sample, for a person to read."""
+        """Keeps the outputs for a person to read: a fixed sample, if an output is large."""
         kept = []
         for output in rows[0][1]:
             values = output.reshape(-1)

@@ -23,7 +23,7 @@ class Classifier(Pipeline):
         elif self.options["activation"] == "tanh":
             scores = np.tanh(output)
         top = np.argsort(-output, kind="stable")[:5]
-        # A lone score is there to rank by, and a sigmoid would hide its errors at either end.
+        # A single score is used for ranking, where a saturated sigmoid would hide its errors.
         numbers = output if len(output) == 1 else scores
         answer = int(top[0]) if self.options["chooses_one"] else numbers.tolist()
         return answer, {"top": top.tolist(), "probabilities": scores[top].tolist()}

@@ -18,7 +18,7 @@ POOLS: dict[str, Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]] = {
     "weightedmean_tokens": lambda states, positions: np.average(states, 0, positions + 1),
     "lasttoken": lambda states, _: states[-1],
 }
-"""By Sentence Transformers' names."""
+"""The pooling functions, by Sentence Transformers' names."""
 
 
 class Embedder(Text):
@@ -42,7 +42,7 @@ class Embedder(Text):
         return {"similarity" if is_pair else "embedding": prediction.answer}
 
     def _pooled(self, states: NDArray[Any], length: int) -> NDArray[Any]:
-        if states.ndim == 1:  # the graph pools for itself
+        if states.ndim == 1:  # the graph has already pooled
             return states
         # An older export lists its modes as `pooling`, in no order.
         names = self.options.get("pools") or [n for n in POOLS if n in self.options["pooling"]]
@@ -51,7 +51,7 @@ class Embedder(Text):
 
     @cached_property
     def _unpooled_tokens(self) -> int:
-        """Those of the prompt, and the special ones before it, if the model leaves them out."""
+        """How many leading tokens pooling skips: the prompt and the special tokens before it."""
         if self.options.get("include_prompt", True) or not self.options["prompt"]:
             return 0
         ids = self.tokenize(*self.prompted(""))["input_ids"]

@@ -22,7 +22,7 @@ class Tagger(Text):
 
     @cached_property
     def _for_words(self) -> Text:
-        """Byte-level tokenizers need a space before each word, and a text must not get one."""
+        """The tagger for lists of words, which need a prefix space with byte-level tokenizers."""
         return Tagger(self.folder, self.setup, add_prefix_space=True)
 
     @cached_property

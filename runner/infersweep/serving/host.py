@@ -1,4 +1,4 @@
-"""What the machine and the process offer to an artifact."""
+"""Reads the CPUs, cgroup limits and instruction sets that this process has."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 
 
 def allowed_cpus() -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Those that this process may run on: one of each physical core, and their siblings."""
+    """The CPUs that this process may use: one per physical core, and their SMT siblings."""
     cpus, firsts = sorted(os.sched_getaffinity(0)), dict[object, int]()
     for cpu in cpus:
         siblings = _CPUS / f"cpu{cpu}/topology/thread_siblings_list"
@@ -24,27 +24,30 @@ def allowed_cpus() -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def usable_cpus() -> int:
-    """How many this process can keep busy, within its affinity and its container's quota."""
+    """How many CPUs this process can keep busy, within its affinity and its container's quota."""
     quotas = cgroup_values("cpu", "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
     shares = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
     return max(1, math.floor(min([len(os.sched_getaffinity(0)), *shares])))
 
 
 def cgroup_values(controller: str, file: str, old_files: str) -> Iterator[list[str]]:
-    """The words of a limit, in this process's control group and in each one above it."""
+    """Yields a limit's fields for this process's cgroup and each ancestor.
+
+    `file` is the limit's file in cgroup v2, and `old_files` names those in v1.
+    """
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
-        own, names = Path(group.lstrip("/")), old_files.split() if controllers else [file]
-        for level in (own, *own.parents):
+        leaf, names = Path(group.lstrip("/")), old_files.split() if controllers else [file]
+        for level in (leaf, *leaf.parents):
             with suppress(OSError):  # a container sees only the levels from its own down
                 folder = _CGROUPS / controllers / level
                 yield " ".join((folder / name).read_text() for name in names).split()
 
 
 def cpu_info() -> dict[str, str]:
-    """What Linux says of the first core."""
+    """The first core's entry in /proc/cpuinfo."""
     path = Path("/proc/cpuinfo")
     first_core = path.read_text().partition("\n\n")[0] if path.exists() else ""
     pairs = (line.partition(":") for line in first_core.splitlines())
@@ -58,7 +61,7 @@ def cpu_flags() -> set[str]:
 
 
 def meets(flags: set[str], need: str) -> bool:
-    """A need is like `avx2`, `avx512_vnni or avx_vnni`, or `no avx512f`."""
+    """Whether the flags meet a need such as `avx2`, `avx512_vnni or avx_vnni`, or `no avx512f`."""
     return flags.isdisjoint(need.removeprefix("no ").split(" or ")) == need.startswith("no ")
 
 
@@ -73,7 +76,7 @@ def require_cpu(needs: Iterable[str]) -> None:
 
 @contextmanager
 def hiding(module: str) -> Iterator[None]:
-    """Keeps the imports inside from loading an optional module that is slow or that clashes."""
+    """Makes an optional module look missing inside the block, because it is slow or clashes."""
     hide = module not in sys.modules
     if hide:
         sys.modules[module] = None  # type: ignore[assignment]

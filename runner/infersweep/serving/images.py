@@ -1,4 +1,4 @@
-"""Image classification, with the manifest's own preprocessing."""
+"""Image classification, with the preprocessing that model.image describes."""
 
 import io
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .tensors import RefusedError
 
 
 def open_image(source: Any) -> Image.Image:
-    """From a path, a file's bytes, or an image."""
+    """Opens a path or a file's bytes. An image is returned as it is."""
     if isinstance(source, Image.Image):
         return source
     try:
@@ -24,7 +24,7 @@ def open_image(source: Any) -> Image.Image:
 
 
 def eight_bit(image: Image.Image) -> Image.Image:
-    """Opaque, with 8 bits a channel. Pillow's own conversion clips deeper pixels to white."""
+    """Makes the image opaque and 8-bit. Pillow's conversion would clip deeper pixels to white."""
     if image.mode[0] in "IF":
         values = np.asarray(image)
         if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
@@ -44,7 +44,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
     *colours_vary, alpha_varies = (len(set(band.getextrema())) > 1 for band in image.split())
     if alpha_varies and not any(colours_vary):
         raise RefusedError(
-            "The picture lies only in its transparency, which a model does not see. Save it on a "
+            "The picture is only in its transparency, which a model does not see. Save it on a "
             "background."
         )
     return image.convert("RGB")
@@ -63,7 +63,7 @@ class ImageClassifier(Classifier):
         return [Row({"pixel_values": pixels if last else pixels.transpose(2, 0, 1)})]
 
     def pixels(self, image: Image.Image, width: int, height: int) -> NDArray[Any]:
-        """[height, width, channel]"""
+        """The resized and normalised image, as [height, width, channel]."""
         recipe = self.options["image"]
         method = Image.Resampling[recipe["interpolation"].upper()]
         if recipe["pad"]:

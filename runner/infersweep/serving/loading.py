@@ -30,10 +30,10 @@ def load_session(session: str, artifact: Path, threads: int, device: str) -> Ses
 def _import_exported_module() -> None:
     """Plugins import from `infersweep.serving`. In an export, that name must mean this package."""
 
-    def own_import(name: str, *more: Any, **options: Any) -> Any:
+    def redirected_import(name: str, *more: Any, **options: Any) -> Any:
         return __import__(name.replace("infersweep.serving", str(__package__)), *more, **options)
 
     spec: Any = find_spec(f"{__package__}.session")
     module = sys.modules[spec.name] = module_from_spec(spec)
-    vars(module)["__builtins__"] = vars(builtins) | {"__import__": own_import}
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": redirected_import}
     spec.loader.exec_module(module)

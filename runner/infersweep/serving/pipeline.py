@@ -21,7 +21,7 @@ ANY_SIZE = 0
 @dataclass(frozen=True)
 class Setup:
     shape: Sequence[int]
-    """The most that one call takes, as the shape of the first input."""
+    """The largest shape of the first input in one call."""
     gears: Sequence[Sequence[int]]
     """The shapes that the artifact takes. A dynamic axis is ANY_SIZE."""
     names: Mapping[str, str]
@@ -41,7 +41,7 @@ class Row:
 
 
 Outputs = list[NDArray[Any]]
-"""For one row, in the order of `Setup.outputs`."""
+"""The model's outputs for one row, in the order of `Setup.outputs`."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,18 @@ class Prediction:
     answer: Any
     details: dict[str, Any] = field(default_factory=dict)
     length: int | None = None
-    """The example's tokens, before any were cut."""
+    """The example's length in tokens, before truncation."""
     truncated: bool = False
 
 
 class Pipeline(ABC):
     padding: Mapping[str, int] | None = None
-    """If rows may be padded on the right: the value for each array, where it is not 0."""
+    """Each array's padding value, by default 0. None if rows may not be padded on the right."""
 
     def __init__(self, folder: Path, setup: Setup) -> None:
         """`folder` holds the tokenizer or the image processor."""
         self.folder, self.setup, self.options = folder, setup, setup.options
-        self._encoding = threading.Lock()  # a tokenizer's truncation is a setting that calls share
+        self._encoding = threading.Lock()  # threads share the tokenizer's truncation setting
 
     @property
     def reads_texts(self) -> bool:
@@ -73,11 +73,11 @@ class Pipeline(ABC):
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction: ...
 
     def present(self, prediction: Prediction) -> Any:
-        """The prediction as a person wants it."""
+        """The prediction in the form that `Predictor` returns to the user."""
         return prediction.answer
 
     def example(self, value: Any, context: str | None) -> Any:
-        """From what a person gives."""
+        """Makes an example from the arguments that the user gave to `Predictor`."""
         return value
 
     def predict(self, session: Session, examples: Iterable[Any]) -> Iterator[Prediction]:
@@ -90,7 +90,7 @@ class Pipeline(ABC):
             for rows, arrays in self.batches(examples):
                 outputs = self.picked(session.run(feed_for(session.inputs, arrays)))
                 batch = len(next(iter(arrays.values())))
-                for index, (number, row) in enumerate(rows):  # not the filler that follows them
+                for index, (number, row) in enumerate(rows):  # skips the rows that fill the batch
                     yield number, row, [_entry(output, index, batch) for output in outputs]
 
         for _, group in groupby(answered(), lambda entry: entry[0]):
@@ -113,7 +113,7 @@ class Pipeline(ABC):
     def _stacked(self, rows: list[Arrays]) -> Arrays:
         shapes = {next(iter(row.values())).shape for row in rows}
         if len(shapes) > 1 and self.padding is None:
-            raise RefusedError("The model has no mask, so texts of unequal length share no batch.")
+            raise RefusedError("The model has no mask, so a batch needs texts of equal length.")
         count, *shape = self._smallest_gear((len(rows), *max(shapes)))
         rows = rows + rows[-1:] * (count - len(rows))
         batch = {}

@@ -27,21 +27,21 @@ OTHER_PYTHON = "INFERSWEEP_PYTHON"
 
 
 class Predictor:
-    """Threads may share it. It reads all that it needs at once, so its folder may then change."""
+    """Thread-safe. It reads its files when created, so their folder may change afterwards."""
 
     def __init__(
         self, session: str, artifact: Path, described_in: Path, hide_torch: bool = False
     ) -> None:
         """`session` is the `module:Class` that loads the artifact.
 
-        `hide_torch` keeps Transformers from importing torch in vain, for the rest of the process.
+        `hide_torch` saves importing torch, but Transformers then ignores torch in this process.
         """
         self._description = about = json.loads((described_in / DESCRIPTION).read_bytes())
         if about["format_version"] > PIPELINE_FORMAT:
             raise RefusedError(f"A newer infersweep wrote {described_in}. Upgrade to read it.")
         require_cpu(about["cpu_needs"])
         self.session = self._open(session, artifact.absolute())
-        self._guarded = _OneAtATime(self.session)
+        self._guarded = _LockedSession(self.session)
         self._pipeline: Pipeline | None = None
         if not about["only_arrays"]:
             with hiding("torch") if hide_torch else nullcontext():
@@ -74,7 +74,7 @@ class Predictor:
         return self.answer(value, context)
 
     def answer(self, value: Any, context: str | None = None) -> Any:
-        """For a text or an image. No text is taken for a file's name."""
+        """Answers for a text or an image. A text is never read as the name of an .npz file."""
         if not (pipeline := self._pipeline):
             inputs = ", ".join(self.session.inputs)
             raise RefusedError(f"{self._description['only_arrays']} Give an .npz file of {inputs}.")
@@ -92,8 +92,8 @@ def load_export(hide_torch: bool = False) -> Predictor:
     return Predictor(session, here.parent, here.parent, hide_torch)
 
 
-class _OneAtATime:
-    """Most runtimes keep a call's inputs and outputs in the session."""
+class _LockedSession:
+    """Serialises calls, since most runtimes keep a call's inputs and outputs in the session."""
 
     def __init__(self, session: Session) -> None:
         self._session, self.inputs = session, session.inputs
@@ -105,12 +105,12 @@ class _OneAtATime:
 
 
 def _is_npz(value: str | Path) -> bool:
-    """On the command line a text may end so too; a file's name has no spaces, or else exists."""
+    """A text may end in .npz too, so a value with spaces counts only if that file exists."""
     return str(value).endswith(".npz") and (" " not in str(value) or os.path.exists(value))  # noqa: PTH110
 
 
 def command(open_predictor: Callable[..., Predictor], name: str, words: Sequence[str]) -> int:
-    """Prints the answer as JSON. Gives the exit status."""
+    """Prints the answer as JSON. Returns the exit status."""
     parser = argparse.ArgumentParser(name)
     parser.add_argument("input", help="a text, an image file or an .npz file")
     parser.add_argument("--context", help="the text that a question is about, or a second text")

@@ -1,4 +1,4 @@
-"""Opens an export as an MLflow model. MLflow imports a copy of this file, on its own."""
+"""Loads an export as an MLflow model. MLflow imports a copy of this file outside the package."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import numpy as np
 
-_SECOND = re.compile(r"context|passage|document|hypothesis|pair|2$|_b$", re.IGNORECASE)
+_SECOND_TEXT = re.compile(r"context|passage|document|hypothesis|pair|2$|_b$", re.IGNORECASE)
 
 
 class _Model:
@@ -38,7 +38,7 @@ class _Model:
 
 def _example(row: Any) -> list[Any]:
     if isinstance(row, Mapping):
-        row = [row[name] for name in sorted(row, key=lambda name: bool(_SECOND.search(str(name))))]
+        row = [row[key] for key in sorted(row, key=lambda key: bool(_SECOND_TEXT.search(str(key))))]
     parts = list(row) if isinstance(row, list | tuple | np.ndarray) else [row]
     if len(parts) not in (1, 2):
         raise ValueError("Give one column of texts or images, or two: a text and its context.")

@@ -22,7 +22,7 @@ class RemoteError(OSError):
 
 class RemoteWorker:
     def __init__(self, python: str, entry: str) -> None:
-        """`entry` is `module:name`. Only that module's file is run there, not its package."""
+        """`entry` is `module:name`. The worker imports that module's file, but not its package."""
         module, _, name = entry.partition(":")
         self._process = process = subprocess.Popen(
             [python, remote_worker.__file__, getattr(find_spec(module), "origin", ""), name],
@@ -46,7 +46,7 @@ class RemoteWorker:
                 code = process.wait()
                 how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
                 raise RemoteError(f"The model's interpreter {how}.") from None
-            except BaseException:  # its late answer would pass for the next question's
+            except BaseException:  # a late reply would be taken for the next request's
                 self._stop()
                 raise
         if "error" in reply:
@@ -60,7 +60,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 class RemoteSession:
-    """It measures as a MeteredSession does, but in the other process, so the pipe is not timed."""
+    """Like MeteredSession, but it measures in the other process, so the pipe is not timed."""
 
     def __init__(self, python: str, session: str, folder: Path, threads: int, device: str) -> None:
         self.worker, keywords = RemoteWorker(python, session), device_keywords(device)

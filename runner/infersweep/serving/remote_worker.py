@@ -75,9 +75,9 @@ class _Commands:
 
 
 def _serve(file: str, name: str) -> None:
-    sys.path.pop(0)  # this folder, whose names could shadow a library's
+    sys.path.pop(0)  # drops this folder, whose modules could shadow a library's
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # native libraries print there too
+    os.dup2(2, 1)  # keeps what native libraries print out of the replies
     commands = None
     while requests.peek():
         fields, arrays = receive(requests)

@@ -1,4 +1,4 @@
-"""Named arrays, and the sessions that map them to others."""
+"""Named arrays, their shapes, and the interface of a session that runs a model on them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class RefusedError(ValueError):
 class TensorSpec:
     dtype: str
     dims: tuple[int | str, ...] | None = None
-    """A string names a dynamic axis. None takes any shape."""
+    """A string names a dynamic axis. None means that even the rank is unknown."""
 
     def fixed(self, axis: int) -> int | None:
         size = self.dims[axis] if self.dims and axis < len(self.dims) else None
@@ -48,7 +48,7 @@ class Session(Protocol):
 
 
 def feed_for(inputs: Mapping[str, TensorSpec], arrays: Mapping[str, Any]) -> Arrays:
-    """The arrays that a model takes, in its types."""
+    """Picks the model's inputs from `arrays`, converts their dtypes and checks their shapes."""
     feed = {}
     if len(inputs) == 1 and list(arrays) == ["arr_0"]:  # numpy.savez(file, array) gave no name
         arrays = dict.fromkeys(inputs, arrays["arr_0"])
@@ -76,7 +76,7 @@ def _converted(name: str, array: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 def gear_of(gears: Sequence[Mapping[str, Sequence[int]]], inputs: Arrays) -> int:
-    """Which of the shapes that an artifact was built for these inputs have."""
+    """The index of the gear that the inputs match. A gear is a set of compiled input shapes."""
     for number, gear in enumerate(gears):
         if all(inputs[name].shape == tuple(shape) for name, shape in gear.items()):
             return number

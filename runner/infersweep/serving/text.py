@@ -1,4 +1,4 @@
-"""Texts to tokens, and text classification."""
+"""Tokenization for all text tasks, and text classification."""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ def readable(text: Any) -> Any:
 
 
 class Text(Pipeline):
-    """An example is a tuple of one text or two. Old exports lack the options read by `get`."""
+    """An example is a tuple of one or two texts. Options that old exports lack use `get`."""
 
     needs_offsets = False
 
@@ -37,11 +37,11 @@ class Text(Pipeline):
         )
         if self.needs_offsets and not self.tokenizer.is_fast:
             raise RefusedError(
-                f"{type(self.tokenizer).__name__} does not say where in a text its tokens lie. "
+                f"{type(self.tokenizer).__name__} gives no character offsets for its tokens. "
                 "Name one that has a tokenizer.json: model.tokenizer=FOLDER or HUB_ID."
             )
         if self.options["pads"]:
-            # The model's own id comes first: a decoder finds a text's last token by it.
+            # Prefer the config's pad id: a decoder uses it to find a text's last token.
             ids = self.options["pad_id"], self.tokenizer.pad_token_id, 0
             self.padding = {"input_ids": next(one for one in ids if one is not None)}
 
@@ -58,7 +58,7 @@ class Text(Pipeline):
         return self.tokenizer(*texts, return_token_type_ids=segments, verbose=False, **options)
 
     def bare(self, text: str) -> Any:
-        """A fast tokenizer's own encoding, with no special tokens."""
+        """The text's `tokenizers.Encoding`, with no special tokens. Needs a fast tokenizer."""
         return self.tokenize(text, add_special_tokens=False).encodings[0]
 
     def fitted(self, *texts: Any, **options: Any) -> tuple[Any, int]:
@@ -71,7 +71,7 @@ class Text(Pipeline):
         return encoding, length
 
     def _fitted_ids(self, *texts: str) -> tuple[Any, int]:
-        """As `longest_first`, which would also join each part cut from a text to the other's."""
+        """Truncates as `longest_first` does, without its costly pairing of the overflows."""
         special = self.tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
         room = max(0, self.limit - special)
         sides, counts = zip(*(self._cut(self.bare(text), room) for text in texts), strict=True)
@@ -88,9 +88,9 @@ class Text(Pipeline):
         return encoding, sum(counts) + special
 
     def _cut(self, tokens: Any, most: int) -> tuple[Any, int]:
-        """Cuts the tokens in place. Gives them, and how many there were."""
+        """Truncates the tokens in place. Returns them, and their count before truncation."""
         count = len(tokens)
-        for length in most + 1, most:  # an encoding holds on to what its last cut took off
+        for length in most + 1, most:  # an encoding keeps the last overflow, so keep that small
             tokens.truncate(length, direction=self.tokenizer.truncation_side)
         return tokens, count
 

@@ -1,6 +1,6 @@
-"""The timing driver: it pins threads, warms up and times calls, in the process that has the model.
+"""Pins threads, warms up and times calls, in the process that holds the model.
 
-That may be another Python, so this file needs only the standard library of Python 3.7.
+That process may run another Python, so this file uses only Python 3.7's standard library.
 """
 
 import gc
@@ -54,7 +54,7 @@ class Regimen(NamedTuple):
 
 
 def drive(call: Work, regimen: Regimen) -> Tuple[List[float], float]:
-    """Gives the seconds of each call, and the share of a core that other processes took."""
+    """Times a round. Returns each call's seconds, and how many cores other processes used."""
     call()  # runtimes start their threads, and some compile, on the first call
     block: List[float] = []
     pin_threads(regimen.cores, lambda: block.extend(time_calls(call, _BLOCK_SECONDS, at_least=1)))
@@ -63,7 +63,7 @@ def drive(call: Work, regimen: Regimen) -> Tuple[List[float], float]:
     time_calls(call, 0, regimen.warmup or 0)
     began, others = perf_counter(), _busy_seconds(regimen.cores)
     samples = time_calls(call, regimen.seconds, regimen.at_least)
-    elapsed = max(perf_counter() - began, 0.2)  # the kernel counts in 10 ms
+    elapsed = max(perf_counter() - began, 0.2)  # /proc/stat has a resolution of 10 ms
     return samples, (_busy_seconds(regimen.cores) - others) / elapsed
 
 
@@ -80,7 +80,7 @@ class MeteredSession:
         return _peak_memory_mb() - self._unloaded_mb
 
     def time(self, feeds: Sequence[Any], regimen: Regimen) -> Tuple[List[float], float]:
-        """Each call takes the next feed. On a GPU, feeds are staged beforehand if they can be."""
+        """Cycles through the feeds. On a GPU they are copied over first, if the session can."""
         session = self.session
         is_staged = getattr(session, "device", "cpu") != "cpu" and hasattr(session, "staged")
         calls = [session.staged(feed) if is_staged else partial(self.run, feed) for feed in feeds]
@@ -89,7 +89,7 @@ class MeteredSession:
 
 
 def _peak_memory_mb() -> float:
-    """From /proc, since getrusage would report the peak of the process that started this one."""
+    """The peak RSS, from /proc: getrusage would include the parent process's peak."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
@@ -104,10 +104,10 @@ def warm_up(call: Work, most_seconds: float, previous: float = float("inf")) -> 
 
 
 def pin_threads(cores: Sequence[int], work: Work) -> None:
-    """Does the work, then gives a core to each thread that it kept busy, the busiest first.
+    """Runs `work`, then pins the process's other threads to cores, the busiest first.
 
-    The caller gets the first core only if no other thread needs it, and stays free: a thread that
-    it starts later would inherit a single core.
+    The first core is handed out last, to leave it to the calling thread. That thread is not pinned,
+    since any thread that it starts later would inherit the single core.
     """
     before = _thread_seconds()
     work()

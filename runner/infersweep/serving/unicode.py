@@ -1,4 +1,4 @@
-"""Finds what a Python string can hold and a tokenizer cannot read."""
+"""Detects lone surrogates, which a Python string can hold but a tokenizer cannot read."""
 
 import re
 

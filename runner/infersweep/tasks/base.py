@@ -1,4 +1,4 @@
-"""What every task provides."""
+"""The interface that every task implements, and the records that it exchanges."""
 
 import re
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ class Examples:
     inputs: Sequence[Any]
     labels: Sequence[Any] | None = None
     contents: Sequence[Any] | None = None
-    """What tells one example from another, if that is not the input: the hash of its file."""
+    """Each example's identity, where the input is not enough: the hash of an image file, say."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -40,7 +40,9 @@ class Examples:
         return digest([self.keys, self.labels])
 
     def without(self, other: Self) -> Self:
-        def content(key: Any) -> Any:  # a question also carries a setting
+        """The examples that are not in `other`, with no labels."""
+
+        def content(key: Any) -> Any:  # drops the may_abstain flag of a question
             return tuple(x for x in key if isinstance(x, str)) if isinstance(key, tuple) else key
 
         taken = set(map(content, other.keys))
@@ -54,15 +56,15 @@ class Examples:
 class Grades:
     metrics: dict[str, float]
     scores: dict[str, list[float]]
-    """For each metric that a variant must keep: the examples' parts in it, which is their mean."""
+    """For each metric that a variant must keep, one score per example. The metric is their mean."""
     chance: float = 0
-    """The main metric that these answers would get by luck alone."""
+    """The main metric's expected value if the answers were unrelated to the labels."""
     variance: float | None = None
-    """Of that, for one example. By default it is a coin's."""
+    """The variance of one example's score at chance. None means chance * (1 - chance)."""
 
     @classmethod
     def of(cls, **scores: list[float]) -> Self:
-        return cls({name: fmean(own) for name, own in scores.items()}, scores)
+        return cls({name: fmean(values) for name, values in scores.items()}, scores)
 
 
 @dataclass(frozen=True)
@@ -72,28 +74,28 @@ class Scored:
     answers: Sequence[Any]
     baseline: Sequence[Any]
     outputs: OutputPairs
-    """For the examples that the task has checked."""
+    """The raw outputs for the examples that `Task.checked_numbers` chose."""
 
 
 class Task(ABC):
-    """Made in the parent, which must stay light. Its pipeline runs in the workers."""
+    """Created in the main process, so it avoids heavy imports. Its pipeline runs in workers."""
 
     pipeline: str
-    """`module:Class` in infersweep.serving."""
+    """The pipeline's `module:Class` in infersweep.serving."""
     main_metric: ClassVar[str]
     libraries: tuple[str, ...] = ()
-    """What its pipeline needs besides NumPy."""
+    """The packages that the pipeline needs besides NumPy."""
     usual_shape: Shape = ()
-    """For the dynamic axes that input_shape leaves out."""
+    """Default sizes for the dynamic axes that input_shape leaves out."""
     pads_rows = False
     new_head_classes = 0
-    """If a checkpoint needs a new classifier before it can be trained, how many classes it gets."""
+    """The class count of the new classifier that a checkpoint gets for training. 0 if none."""
     tolerance = 1e-3
-    """How far a lossless variant's output may be off, as a share of each part's magnitude."""
+    """The relative error that a lossless variant's outputs may have. See `comparator`."""
     output_names: ClassVar[Sequence[Sequence[str]]] = ()
-    """For each output that its pipeline reads, patterns for the name, the likeliest first."""
+    """For each output that the pipeline reads, regexes for its name, the likeliest first."""
     only_arrays = ""
-    """Why it cannot take texts or images, if it cannot."""
+    """Why the model takes only arrays, and no texts or images. Empty if it takes them."""
 
     def __init__(self, source: Source, model: Model) -> None:
         self.source, self.model = source, model
@@ -113,7 +115,7 @@ class Task(ABC):
 
     @cached_property
     def outputs(self) -> list[str]:
-        """The names of the outputs that its pipeline reads. With no telling name, order counts."""
+        """The outputs that the pipeline reads: matched by name, or else taken in order."""
         if not self.source.header:
             return list(self.checkpoint_outputs())
         floats = [n for n, spec in self.source.header.outputs.items() if "float" in spec.dtype]
@@ -131,17 +133,18 @@ class Task(ABC):
 
     @property
     def required_outputs(self) -> list[str] | None:
-        """Those that every artifact must give, unless that is all that the source gives."""
-        return None if self.source.header else self.outputs  # an export drops a checkpoint's others
+        """The outputs that every artifact must give. None means all of the source's outputs."""
+        # Exporting a checkpoint to ONNX drops the outputs that the task does not read.
+        return None if self.source.header else self.outputs
 
     def notes(self) -> Iterator[str]:
-        """What the summary must say of how the model is read."""
+        """Notes for the summary on how the model's outputs are read."""
         if not (header := self.source.header):
             return
         if unread := [name for name in header.outputs if name not in self.outputs]:
             yield (
-                f"Answers are read from the output {' and '.join(self.outputs)}. Only arrays as "
-                f"input return the others: {listing(unread, 4)}."
+                f"Answers are read from the output {' and '.join(self.outputs)}. The other outputs "
+                f"are returned only when the input is arrays: {listing(unread, 4)}."
             )
         for name, kind in header.other_outputs.items():
             yield (
@@ -153,19 +156,19 @@ class Task(ABC):
             yield f"The file is already {header.reduced_precision}, so any variant of it is lossy."
 
     def doubt(self, shapes: Shapes) -> str:
-        """Why a time measured at these shapes supports no recommendation, if it does not."""
+        """Why a time measured at these shapes cannot support a recommendation. Empty if it can."""
         return ""
 
     def options(self) -> dict[str, Any]:
-        """For its pipeline."""
+        """The pipeline's options. They are saved in exports, so they must be JSON values."""
         return {"trusted": self.source.trusted}
 
     def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
-        """The shape of every input, or an InputError if the model cannot take those requested."""
+        """The input shapes of each gear. Raises InputError if the model cannot take them."""
         return shaping.gears(self.inputs, requested, self.usual_shape, dynamic_dims)
 
     def setup(self, shapes: Shapes, gears: Sequence[Shapes], batch: int | None = None) -> Setup:
-        """`gears` are the shapes of a fixed artifact. Without any, the source's own axes count."""
+        """The pipeline's settings. `gears` lists a static artifact's shapes, else it is empty."""
         name, spec = next(iter(self.inputs.items()))
         declared = tuple(spec.fixed(axis) or ANY_SIZE for axis in range(len(shapes[name])))
         served = [gear[name] for gear in gears] or [declared]
@@ -180,7 +183,7 @@ class Task(ABC):
         return Import(f"infersweep.serving.{self.pipeline}", without="torch")
 
     def open(self, setup: Setup) -> Pipeline:
-        """Makes its pipeline, in a worker."""
+        """Creates the pipeline. Call it in a worker, since it may import Transformers."""
         kind: type[Pipeline] = resolve_name(self.pipeline_import.module)
         return kind(self.source.described_in or self.source.path, setup)
 
@@ -196,29 +199,29 @@ class Task(ABC):
 
     @abstractmethod
     def samples(self, shapes: Shapes) -> list[Arrays]:
-        """Valid, seeded inputs. All are checked against the source."""
+        """Valid, reproducible inputs, on which a variant's outputs are checked."""
 
     def timed_samples(self, shapes: Shapes) -> list[Arrays]:
         return self.samples(shapes)[:1]
 
     def unpadded_sample(self, shapes: Shapes) -> Arrays | None:
-        """The last of the samples without its padding, if it has some that the source can shed."""
+        """The last sample without its padding, if the source model can run it that way."""
         return None
 
     def served_shapes(self, shapes: Shapes) -> Shapes:
-        """The most that a shipped artifact with dynamic axes takes, if it was timed at these."""
+        """The largest shapes that a dynamic artifact serves after it was timed at `shapes`."""
         return shapes
 
     def longest_checked(self, shapes: Shapes) -> Shapes | None:
-        """A larger shape to check such an artifact at, if it serves one."""
+        """A larger shape at which to check a dynamic artifact too, if it serves one."""
         return None
 
     def in_calls(self, examples: Examples, shapes: Shapes) -> Examples:
-        """The examples as a job of these shapes runs them."""
+        """The examples, regrouped into the calls that a job with these shapes makes."""
         return examples
 
     def checked_numbers(self, examples: Examples) -> list[int]:
-        """The examples whose outputs are held to the source's: the extremes, and an even spread."""
+        """The examples to check against the source: the two longest, and a spread of lengths."""
         sizes = [len(self.input_text(example)) for example in examples.inputs]
         by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
         if len(by_size) <= _CHECKED_EXAMPLES:
@@ -244,19 +247,20 @@ class Task(ABC):
 
     def agreement(self, scored: Scored) -> Grades:
         pairs = zip(scored.answers, scored.baseline, strict=True)
-        return Grades.of(agreement=[float(mine == theirs) for mine, theirs in pairs])
+        return Grades.of(agreement=[float(answer == baseline) for answer, baseline in pairs])
 
     def drift(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
-        """How far the outputs that it reads have moved from the exact ones, from 0 to 1."""
-        return fmean(losses([(ours, {n: exact[n] for n in self.outputs}) for ours, exact in calls]))
+        """How far the outputs that the task reads are from the reference, from 0 to 1."""
+        read = [(actual, {name: exact[name] for name in self.outputs}) for actual, exact in calls]
+        return fmean(losses(read))
 
     def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
-        """The share of the main metric that outputs which move so far are likely to cost."""
+        """Estimates the share of the main metric that these output errors will cost."""
         return self.drift(calls)
 
     def read_outputs(self, calls: OutputPairs) -> Iterator[tuple[Outputs, Outputs]]:
-        for ours, exact in calls:
-            yield [ours[name] for name in self.outputs], [exact[name] for name in self.outputs]
+        for actual, exact in calls:
+            yield [actual[name] for name in self.outputs], [exact[name] for name in self.outputs]
 
     def input_text(self, example: Any) -> str:
         if isinstance(example, tuple):
@@ -266,5 +270,5 @@ class Task(ABC):
         return "an image in the data set"
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
-        """Of an answer or a label. None where a person could not read it."""
+        """An answer or a label as readable text. None if it has no such form, as an embedding."""
         return None

@@ -35,20 +35,20 @@ class Labelled(Task):
 
     @cached_property
     def class_names(self) -> list[str]:
-        given, own = self.model.labels, self.source.config.get("id2label") or {}
+        given, id2label = self.model.labels, self.source.config.get("id2label") or {}
         if isinstance(given, str):
             file = Path(given).expanduser()
             if not (given := tuple(filter(None, map(str.strip, read_lines(file))))):
                 raise InputError(f"model.labels: {file} is empty. Write one class a line.")
-        count = self.own_class_count()
+        count = self.declared_class_count()
         if given and count not in (None, len(given)):
             raise InputError(f"model.labels names {len(given)} classes, and the model has {count}.")
         if not (given or count):
             raise InputError("The file does not say how many classes it has. Give model.labels.")
-        names = given or [own[key] for key in sorted(own, key=int) if len(own) == count]
+        names = given or [id2label[n] for n in sorted(id2label, key=int) if len(id2label) == count]
         return [str(name) for name in names] or [f"LABEL_{n}" for n in range(count or 0)]
 
-    def own_class_count(self) -> int | None:
+    def declared_class_count(self) -> int | None:
         named = len(self.source.config.get("id2label") or ())
         if not self.source.header:
             return named or 2  # save_pretrained() leaves out the default of two unnamed classes
@@ -67,7 +67,7 @@ class Labelled(Task):
         return scores if self.gives_probabilities else softmax(scores)
 
     def label_text(self, label: object, place: str) -> str:
-        """A data set's name for its class, unless the model has no names to match it with."""
+        """The label as text. A data set's class gives its name, or its number for LABEL_n."""
         is_unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in self.class_names)
         if isinstance(label, NamedNumber):
             return str(label.number) if is_unnamed else label.name
@@ -121,36 +121,36 @@ class Classification(Labelled):
         elif self._may_count_from_one(rows, labels) and not dataset.labels:
             notes.append(
                 "No label is 0, and the labels were read as class numbers that count from 0. If "
-                f"they count from 1, {self._from_one()}"
+                f"they count from 1, {self._advice_for_one_based()}"
             )
         return Examples(examples.inputs, labels, examples.contents, tuple(notes))
 
     def _may_count_from_one(self, rows: Sequence[TableRow], labels: Sequence[int]) -> bool:
-        """A few classes of many may lack the first by chance."""
+        """Class 0 may be absent by chance, so about half of the other classes must be present."""
         pairs = zip(rows, labels, strict=True)
         are_numbers = all(plain(str(row.label)) == str(label) for row, label in pairs)
         covers_many = 2 * len(set(labels)) >= len(self.class_names) - 1
         return are_numbers and 0 not in labels and covers_many
 
-    def _from_one(self) -> str:
+    def _advice_for_one_based(self) -> str:
         if (count := len(self.class_names)) > MOST_ADVISED:
             return "subtract 1 from every label in the file."
         return f"add {label_map({str(n + 1): n for n in range(count)})}."
 
     def _advice(self, found: dict[str, set[int]], dataset: Dataset) -> str:
-        """One map for all the file's labels: to move only the wrong one would misread the rest."""
+        """Suggests one map for the whole file: remapping one label could misread the others."""
         count, given = len(self.class_names), dataset.labels or {}
         texts = list({plain(text): text.strip() for text in found}.values())
         if "" in texts:
             return "Give every row a label."
         free: Sequence[int]
         if {*map(plain, texts)} <= {str(n + 1) for n in range(count)}:
-            return f"The labels seem to count from 1. If so, {self._from_one()}"
+            return f"The labels seem to count from 1. If so, {self._advice_for_one_based()}"
         if len(texts) <= count and all(re.fullmatch(r"-?\d+", plain(text)) for text in texts):
             wrong, free = sorted(texts, key=lambda text: int(plain(text))), range(count)
         else:
-            wrong = sorted({text.strip() for text, own in found.items() if len(own) != 1})
-            taken = {min(own) for own in found.values() if len(own) == 1}
+            wrong = sorted({text.strip() for text, matches in found.items() if len(matches) != 1})
+            taken = {min(matches) for matches in found.values() if len(matches) == 1}
             free = [n for n in range(count) if n not in taken] or [0]
         pairs = {**given, **dict(zip(wrong[:MOST_ADVISED], cycle(free)))}
         return f"Correct it, or map the labels to classes. Check each pair: {label_map(pairs)}."
@@ -162,24 +162,24 @@ class Classification(Labelled):
         grades = Grades.of(**{self.main_metric: right}, f1=_macro_f1_scores(answers, labels))
         if len(set(labels)) == 1:
             return replace(grades, chance=1 / len(self.class_names))
-        # What the same answers would score if they were shuffled, as in Cohen's kappa.
+        # Chance is what the same answers would score if shuffled, as in Cohen's kappa.
         p, q = (np.bincount(s, minlength=len(self.class_names)) / len(s) for s in (answers, labels))
         chance = float(p @ q)
         variance = max(0.0, float(chance + chance**2 - (p * q) @ (p + q)))
         return replace(grades, chance=chance, variance=variance)
 
     def _match(self, rows: Sequence[TableRow], dataset: Dataset) -> list[int]:
-        """By the model's name for the class, else by a synonym in that name, else by number."""
+        """Each row's class, found by its name, by a synonym in that name, or by its number."""
         by_name, by_synonym = defaultdict(set), defaultdict(set)
         for index, name in enumerate(self.class_names):
             by_name[plain(name)].add(index)
-            for synonym in re.split(r",|(?<=\d{4})\s", name):  # an id may come before the names
+            for synonym in re.split(r",|(?<=\d{4})\s", name):  # as in "n01440764 tench, Tinca"
                 by_synonym[plain(synonym)].add(index)
         by_number = {str(index): {index} for index in range(len(self.class_names))}
         renamed = {plain(old): plain(new) for old, new in (dataset.labels or {}).items()}
         written = [self.label_text(row.label, row.place) for row in rows]
         wanted = [renamed.get(label, label) for label in map(plain, written)]
-        # Classes named 1 to 5 and numbered 0 to 4: one reading must serve the whole file.
+        # Classes may be named 1 to 5 and numbered 0 to 4, so decide once for the whole file.
         if set(wanted) <= by_number.keys() and not set(wanted) <= by_name.keys():
             return [int(label) for label in wanted]
         classes = by_synonym | by_name
@@ -212,6 +212,9 @@ def label_map(pairs: Mapping[str, object]) -> str:
 
 
 def plain(label: str) -> str:
-    """Spreadsheets turn 1 into 1.0, and folder names split accents off and have underscores."""
+    """Normalises a label for matching.
+
+    Spreadsheets turn 1 into 1.0, and folder names have decomposed accents and underscores.
+    """
     text = unicodedata.normalize("NFKC", label).strip().replace("_", " ").casefold()
     return re.sub(r"^0*(\d+)([.,]0+)?(e\+0+)?$", r"\1", text)

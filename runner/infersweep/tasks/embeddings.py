@@ -1,4 +1,4 @@
-"""Embeds sentences. Pairs with a similarity score measure how well."""
+"""Sentence embeddings, graded on pairs of texts that have a similarity score."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -17,7 +17,7 @@ from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_gra
 from infersweep.tasks.sentence_config import modules_of
 from infersweep.tasks.text import TextTask
 
-_EXAMPLES_FOR_A_CENTRE = 8
+_MIN_EXAMPLES_TO_CENTRE = 8
 
 
 class Embeddings(TextTask):
@@ -60,7 +60,7 @@ class Embeddings(TextTask):
         return spearman_grades(predictions, labels)
 
     def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
-        """Pooling averages much of the tokens' error away."""
+        """Compares mean-pooled outputs, since pooling cancels much of the tokens' error."""
         pairs = self.read_outputs(calls)
         pooled = ([one[0].reshape(-1, one[0].shape[-1]).mean(0) for one in pair] for pair in pairs)
         return 1 - fmean(_cosines(*zip(*pooled, strict=True)))
@@ -71,11 +71,11 @@ class Embeddings(TextTask):
         return Grades.of(agreement=measure(scored.answers, scored.baseline))
 
 
-def _cosines(ours: Sequence[Any], exact: Sequence[Any]) -> list[float]:
-    """Around the exact embeddings' mean: many models point all texts nearly the same way."""
-    mine, theirs = np.array(ours, float), np.array(exact, float)
-    if len(np.unique(theirs, axis=0)) >= _EXAMPLES_FOR_A_CENTRE:
-        mine, theirs = mine - theirs.mean(0), theirs - theirs.mean(0)
-    norms = np.linalg.norm(mine, axis=1) * np.linalg.norm(theirs, axis=1)
-    cosines = np.nan_to_num((mine * theirs).sum(1) / np.where(norms, norms, 1))
-    return list(map(float, np.where((mine == theirs).all(1), 1, cosines.clip(0, 1))))
+def _cosines(actual: Sequence[Any], exact: Sequence[Any]) -> list[float]:
+    """Centres on the reference mean, since many models give all texts a similar direction."""
+    a, b = np.array(actual, float), np.array(exact, float)
+    if len(np.unique(b, axis=0)) >= _MIN_EXAMPLES_TO_CENTRE:
+        a, b = a - b.mean(0), b - b.mean(0)
+    norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    cosines = np.nan_to_num((a * b).sum(1) / np.where(norms, norms, 1))
+    return list(map(float, np.where((a == b).all(1), 1, cosines.clip(0, 1))))

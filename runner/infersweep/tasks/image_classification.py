@@ -28,7 +28,7 @@ _NAMES = ("image", "img", "image_path", "path", "file", "file_name", "filename")
 _COLUMNS = Columns([[name] for name in _NAMES])
 _SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|webp|tiff?|p[pg]m|avif)", re.IGNORECASE)
 _NO_PROCESSOR = (
-    "has no image processor. Say how it wants its pixels, as in model.image.crop=0.875 "
+    "has no image processor. Describe its preprocessing, as in model.image.crop=0.875 "
     "'model.image.mean=[0.485,0.456,0.406]' 'model.image.std=[0.229,0.224,0.225]'."
 )
 
@@ -51,7 +51,7 @@ class ImageClassification(Classification):
             self.inputs = {"pixel_values": TensorSpec("float32", dims)}
         (name, self.spec), *others = self.inputs.items()
         if others or len(self.spec.dims or "NCHW") != 4:
-            raise InputError("An image classifier has one input, with four axes. This has not.")
+            raise InputError("An image classifier needs exactly one input, with four axes.")
         self.names = {"pixel_values": name}
         self.channels_last = self.spec.fixed(3) in (1, 3) and self.spec.fixed(1) not in (1, 3)
         channels = self.spec.fixed(3 if self.channels_last else 1) or image.channels or 3
@@ -87,7 +87,7 @@ class ImageClassification(Classification):
             found = [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
             rows = selected(_by_class(path, found, dataset.label_column != "none"), dataset)
             if others := sorted({*files} - {*found}):
-                notes.append(f"Left out, as no images: {listing((f.name for f in others), 3)}.")
+                notes.append(f"Skipped non-image files: {listing((f.name for f in others), 3)}.")
         else:
             table = read_table(dataset, _COLUMNS)
             rows, notes = table.rows, [*table.notes]
@@ -119,7 +119,7 @@ def _visible_files(root: Path) -> list[Path]:
 
 
 def _by_class(root: Path, files: Sequence[Path], with_labels: bool) -> list[TableRow]:
-    """Takes the classes in turn, so that dataset.limit keeps them all."""
+    """Interleaves the classes, so that dataset.limit keeps some images of each."""
     by_class: dict[str | None, list[TableRow]] = {}
     for path in files:
         label = None if path.parent == root else path.relative_to(root).parts[0]
@@ -127,12 +127,12 @@ def _by_class(root: Path, files: Sequence[Path], with_labels: bool) -> list[Tabl
         by_class.setdefault(label, []).append(row)
     if with_labels and None in by_class and len(by_class) > 1:
         stray = by_class[None][0].place
-        raise InputError(f"{stray} lies outside the class folders. Move it into one, or away.")
+        raise InputError(f"{stray} is outside the class folders. Move it into one, or remove it.")
     return [row for row in chain(*zip_longest(*by_class.values())) if row]
 
 
 def _checked(folder: Path, row: TableRow) -> tuple[Path | bytes, str]:
-    """The image's path or bytes, and their hash."""
+    """Checks that the image decodes. Returns its path or bytes, and the hash of its content."""
     (cell,) = row.inputs
     if isinstance(cell, dict):  # as the Hub stores images
         cell = cell.get("bytes") or cell.get("path")
@@ -141,7 +141,7 @@ def _checked(folder: Path, row: TableRow) -> tuple[Path | bytes, str]:
     try:
         content = cell if isinstance(cell, bytes) else cell.read_bytes()
         with open_image(content) as image:
-            image.draft(None, (1, 1))  # quick, and still finds a file that is cut short
+            image.draft(None, (1, 1))  # decodes faster, and still detects a truncated file
             image.load()
             eight_bit(image)
     except (OSError, ValueError) as error:

@@ -33,15 +33,15 @@ class QuestionAnswering(TextTask):
         return {"start_logits": spec, "end_logits": spec}
 
     def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
-        """Of the start and of the end: an answer with one of them wrong keeps about half its F1."""
+        """Averages start and end: an answer with one of them wrong keeps about half its F1."""
         return fmean(
-            moved_probability(softmax(ours[end]), softmax(exact[end])).mean()
-            for ours, exact in self.read_outputs(calls)
+            moved_probability(softmax(actual[end]), softmax(exact[end])).mean()
+            for actual, exact in self.read_outputs(calls)
             for end in (0, 1)
         )
 
     def served_shapes(self, shapes: Shapes) -> Shapes:
-        """A long context is read in windows, of the length that was scored."""
+        """A long context is read in windows of the scored length, so nothing longer is served."""
         return shapes
 
     def answer_text(self, answer: Any, example: Any) -> str:
@@ -63,7 +63,7 @@ class QuestionAnswering(TextTask):
         labels, may_abstain = None, bool(re.match(r"\D*2(?!\d)", version))
         if dataset.label_column != "none" and any(row.label is not None for row in table.rows):
             labels = [_answers(row.label, row.place) or [""] for row in table.rows]
-            # By the whole file, so that dataset.limit does not change the answers.
+            # Decided from the whole file, so that dataset.limit does not change the answers.
             answers = (_answers(label, place) for place, label in table.all_labels())
             may_abstain = may_abstain or not all(answers)
         texts = (row.texts for row in table.rows)

@@ -1,4 +1,4 @@
-"""Grades models that give a number by how they rank the examples."""
+"""Grades models that output a score by their Spearman correlation with the labels."""
 
 import re
 import unicodedata
@@ -26,7 +26,7 @@ def scored_examples(table: Table, dataset: Dataset) -> Examples:
     scores = [_score(row) for row in table.rows]
     _refuse_unclear_commas(table.rows)
     if len(set(scores)) < 2:
-        raise InputError(f"{dataset.path}: all rows have one score, so they cannot be ranked.")
+        raise InputError(f"{dataset.path}: every row has the same score, so none can be ranked.")
     return Examples(texts, scores, notes=table.notes)
 
 
@@ -35,13 +35,13 @@ def spearman_grades(predictions: Sequence[Prediction], labels: Sequence[float]) 
 
     x, y = (np.nan_to_num(zscore(rankdata(v))) for v in ([p.answer for p in predictions], labels))
     spearman = float(np.mean(x * y))
-    # Linearised, a correlation is a mean, whose paired interval is known.
+    # Linearising the correlation gives a mean over examples, as a paired interval needs.
     scores = (x * y + spearman * (1 - (x * x + y * y) / 2)).tolist()
     return Grades({"spearman": spearman}, {"spearman": scores}, variance=1)
 
 
 def _refuse_unclear_commas(rows: Sequence[TableRow]) -> None:
-    """Among scores without a comma, 1,250 may be the largest or one of the smallest."""
+    """Among scores without a comma, 1,250 could mean either 1250 or 1.25."""
     commas = [row for row in rows if "," in str(row.label)]
     thousands = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
     if 0 < len(commas) < len(rows) and all(thousands.fullmatch(row.label) for row in commas):
@@ -59,4 +59,4 @@ def _score(row: TableRow) -> float:
             return score
     except ValueError:
         pass
-    raise InputError(f"{row.place}: the score {text!r} is no number.")
+    raise InputError(f"{row.place}: the score {text!r} is not a number.")

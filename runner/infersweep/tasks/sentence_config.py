@@ -16,7 +16,7 @@ _POOLS = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-"""From the newer name of each pooling mode to the older, in the order that older files mean."""
+"""Maps each pooling mode's new name to its old one, in the order that old configs concatenate."""
 
 
 @dataclass(frozen=True)
@@ -31,36 +31,36 @@ class SentenceConfig:
 
 @dataclass(frozen=True)
 class Modules:
-    """What turns the tokens' states into an embedding. The defaults are that library's."""
+    """How token states become an embedding. The defaults are those of Sentence Transformers."""
 
     pools: tuple[str, ...] = ("mean_tokens",)
     include_prompt: bool = True
     normalise: bool = False
     problem: str = ""
-    """Why we cannot do the same, if we cannot."""
+    """Why infersweep cannot reproduce the embedding. Empty if it can."""
 
 
 def settings_in(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Reads a JSON object. Empty if the file does not exist."""
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {file} ({error}). Save the model again.") from None
 
 
-def _home(source: Source) -> Path | None:
+def _config_folder(source: Source) -> Path | None:
     return source.path if source.kind == "checkpoint" else source.described_in
 
 
 def sentence_config(source: Source) -> SentenceConfig:
-    if not (folder := _home(source)):
+    if not (folder := _config_folder(source)):
         return SentenceConfig()
     model = settings_in(folder / "config_sentence_transformers.json")
     is_cross_encoder = model.get("model_type") == "CrossEncoder" or "activation_fn" in model
     encoder = settings_in(min(folder.glob("sentence_*_config.json"), default=folder / "none"))
     if source.task != ("text-classification" if is_cross_encoder else "feature-extraction"):
-        model = encoder = {}  # they were saved for another use of the model
-    activation = (  # each release has kept it in another place
+        model = encoder = {}  # these settings were saved for another task
+    activation = (  # its location depends on the Sentence Transformers version
         model.get("activation_fn")
         or (source.config.get("sentence_transformers") or {}).get("activation_fn")
         or source.config.get("sbert_ce_default_activation_function")
@@ -75,7 +75,7 @@ def sentence_config(source: Source) -> SentenceConfig:
 
 
 def modules_of(source: Source) -> Modules:
-    if not ((folder := _home(source)) and (folder / "modules.json").exists()):
+    if not ((folder := _config_folder(source)) and (folder / "modules.json").exists()):
         return Modules()
     try:
         listed = json.loads((folder / "modules.json").read_bytes())

@@ -1,4 +1,4 @@
-"""A model that is known only by its tensors: a bare ONNX file."""
+"""The task of a bare ONNX file, which is run on arrays with no pre- or post-processing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ from infersweep.tasks.data.tables import selected
 from infersweep.tasks.text import role_of
 
 _NAME_A_TASK = "To give it texts or images, set model.task, with model.tokenizer or model.image."
-_MOST_TIMED = 6
+_MAX_TIMED_SAMPLES = 6
 
 
 class PlainTensors(Task):
@@ -51,7 +51,7 @@ class PlainTensors(Task):
         if not self.inputs:
             raise InputError(f"{source.path} has no inputs, so there is nothing to run it on.")
         self.header = source.header
-        # A mask is generated as ones, which is the most work.
+        # A mask needs no real data: it is generated as all ones, which is the slowest case.
         self.deciding = [n for n in self.header.deciding_inputs if role_of(n) != "attention_mask"]
         files = _files(dataset) if dataset and dataset.path else []
         self.real = _spread(files) if self.deciding else files[:1]
@@ -76,9 +76,9 @@ class PlainTensors(Task):
         )
 
     def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
-        if self.real and not requested:  # a fixed batch takes a file of many rows in parts
-            own = self._shapes(self.real[0]).items()
-            requested = {n: (self.inputs[n].fixed(0) or s[0], *s[1:]) if s else s for n, s in own}
+        if self.real and not requested:  # a fixed batch size splits a longer file into calls
+            first = self._shapes(self.real[0]).items()
+            requested = {n: (self.inputs[n].fixed(0) or s[0], *s[1:]) if s else s for n, s in first}
         return super().gears(requested, dynamic_dims)
 
     def samples(self, shapes: Shapes) -> list[Arrays]:
@@ -122,7 +122,7 @@ class PlainTensors(Task):
         return Grades.of(agreement=[1 - loss for loss in losses(scored.outputs)])
 
     def _batch_note(self, parts: Sequence[Part]) -> tuple[str, ...]:
-        """One file of many rows may be one call, or a table of examples."""
+        """Notes that a lone file ran as one batch, in case its rows are separate examples."""
         (file, rows), *others = parts
         shapes = self._shapes(file)
         one_row = {name: (1, *shape[1:]) if shape else () for name, shape in shapes.items()}
@@ -135,7 +135,7 @@ class PlainTensors(Task):
         )
 
     def _real_parts(self, shapes: Shapes) -> Iterator[Part]:
-        """The calls of the real files that have these shapes."""
+        """The calls with these shapes that the user's files provide."""
         for file in self.real:
             if self._shapes(file) == shapes:
                 yield file, None
@@ -143,13 +143,13 @@ class PlainTensors(Task):
 
     def _split(self, file: Path, shapes: Shapes) -> list[range]:
         """The rows of each call, if the file differs from the shapes only in having more rows."""
-        own = self._shapes(file)
-        rows, batches = ({shape[0] for shape in side.values() if shape} for side in (own, shapes))
-        if len(rows) == len(batches) == 1 and all(own[n][1:] == shapes[n][1:] for n in own):
+        found = self._shapes(file)
+        rows, batches = ({shape[0] for shape in side.values() if shape} for side in (found, shapes))
+        if len(rows) == len(batches) == 1 and all(found[n][1:] == shapes[n][1:] for n in found):
             (count,), (batch,) = rows, batches
             if count > batch > 0:
                 return [range(start, start + batch) for start in range(0, count, batch)]
-        for name, shape in own.items():
+        for name, shape in found.items():
             if not self.inputs[name].takes(shape):
                 raise InputError(
                     f"{file}: The model's input {name} is {self.inputs[name].describe()}, not "
@@ -171,14 +171,14 @@ class PlainTensors(Task):
             return np.asarray(random.standard_normal(shape, np.float32))
         if role == "token_type_ids":
             return np.zeros(shape, np.int64)
-        if not shape:  # a count or a divisor
+        if not shape:  # a scalar may be a count or a divisor, so avoid 0
             return np.ones(shape, np.int64)
         rows = self.header.index_limits.get(name, 256 if dtype == "uint8" else 2)
         return np.asarray(random.integers(0, rows, shape))
 
 
 def _load(file: Path, inputs: dict[str, TensorSpec]) -> Arrays:
-    """In the model's types, and of any shape."""
+    """The file's arrays in the model's dtypes. Their shapes are not checked."""
     try:
         arrays = read_arrays(file)
     except RefusedError as error:
@@ -195,14 +195,15 @@ def _shapes_in(file: Path, inputs: tuple[tuple[str, TensorSpec], ...], _version:
 
 
 def _resized(array: Any, shape: Shape) -> Any:
-    """Repeated or cut along each axis."""
+    """Repeats or truncates the array along each axis."""
     for axis, size in enumerate(shape):
         array = array.take(range(size), axis, mode="wrap")
     return array
 
 
 def _spread(items: list[Any]) -> list[Any]:
-    return items[:: -(-len(items) // _MOST_TIMED) or 1]
+    """At most _MAX_TIMED_SAMPLES items, evenly spaced."""
+    return items[:: -(-len(items) // _MAX_TIMED_SAMPLES) or 1]
 
 
 def _files(dataset: Dataset) -> list[Path]:

@@ -20,7 +20,7 @@ _ROLES = {
     "position": "position_ids",
 }
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
-# These number their positions from just past the padding token's id.
+# These model types start their position ids at the padding token's id plus one.
 _POSITIONS_AFTER_PADDING = ("roberta", "camembert", "mpnet", "longformer")
 _NO_LIMIT = 10**7  # a tokenizer without a limit states 1e30
 _LONGEST_CHECKED = 512  # attention's memory grows with the square of the length
@@ -36,7 +36,7 @@ class TextTask(Task):
 
     def __init__(self, source: Source, model: Model) -> None:
         super().__init__(source, model)
-        if source.kind == "checkpoint":  # each session takes those that its model has
+        if source.kind == "checkpoint":  # a session uses only the inputs that its model has
             roles = dict.fromkeys(["input_ids", *_ROLES.values()])
             self.inputs = dict.fromkeys(roles, TensorSpec("int64", ("batch", "length")))
         self.names = {role_of(name): name for name in self.inputs}
@@ -52,7 +52,7 @@ class TextTask(Task):
                 f"{source.task} is a task for texts, and {self.names['input_ids']} is "
                 f"{ids.describe()}. Set model.task=tensors, and score it on .npz files."
             )
-        # Without a mask the model would read padding, unless its fixed length always has some.
+        # Padding needs a mask, except in a fixed-length model, which always sees padding.
         self.pads_rows = bool(ids.fixed(1)) or "attention_mask" in self.names
         self.pad_id = source.config.get("pad_token_id") or 0
         self.sentence = sentence_config(source)
@@ -70,14 +70,14 @@ class TextTask(Task):
             )
 
     def _lengths(self) -> tuple[int | None, int | None]:
-        """The tokens that the model has positions for, and those that its owner cuts a text to."""
+        """The model's number of positions, and the length to which texts are truncated."""
         config, folder = self.source.config, self.source.described_in
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
         if any(name in config.get("model_type", "") for name in _POSITIONS_AFTER_PADDING):
             positions -= self.pad_id + 1
         tokenizer = settings_in(folder / "tokenizer_config.json") if folder else {}
-        own = self.sentence.max_seq_length or tokenizer.get("model_max_length") or 0
-        known = [int(length) for length in (positions, own) if 0 < length < _NO_LIMIT]
+        configured = self.sentence.max_seq_length or tokenizer.get("model_max_length") or 0
+        known = [int(length) for length in (positions, configured) if 0 < length < _NO_LIMIT]
         return positions if positions > 0 else None, min(known, default=None)
 
     def require_pipeline(self) -> None:

@@ -22,21 +22,21 @@ class TextClassification(Classification, TextTask):
     @classmethod
     def create(cls, source: Source, model: Model, dataset: Dataset | None) -> Task:
         task = cls(source, model)
-        return TextScoring(source, model) if task.own_class_count() == 1 else task
+        return TextScoring(source, model) if task.declared_class_count() == 1 else task
 
     @property
-    def _own_activation(self) -> str:
-        """A CrossEncoder's. One that chooses a class gives probabilities, as any classifier."""
+    def _activation(self) -> str:
+        """A CrossEncoder's saved activation. Empty if the scores are probabilities anyway."""
         return "" if self.chooses_one or self.gives_probabilities else self.sentence.activation
 
     def options(self) -> dict[str, Any]:
-        own = {"activation": _ACTIVATIONS.get(self._own_activation, "none")}
-        return super().options() | (own if self._own_activation else {})
+        saved = {"activation": _ACTIVATIONS.get(self._activation, "none")}
+        return super().options() | (saved if self._activation else {})
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()
-        if self._own_activation not in ("", *_ACTIVATIONS):
-            yield f"Scores are the raw outputs: the model's {self._own_activation} is not applied."
+        if self._activation not in ("", *_ACTIVATIONS):
+            yield f"Scores are the raw outputs: the model's {self._activation} is not applied."
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()

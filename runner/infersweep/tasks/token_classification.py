@@ -21,7 +21,7 @@ from infersweep.tasks.metrics import macro_f1_scores, moved_probability
 from infersweep.tasks.text import TextTask
 
 _COLUMNS = Columns([["tokens"], ["words"]], ("ner_tags", "tags", "labels", "ner", "label"))
-_CHANCE = 0.1  # no model that works scores so low; ids in another order do
+_CHANCE = 0.1  # a working model scores far higher; one with mismatched class ids does not
 
 
 class TokenClassification(Labelled, TextTask):
@@ -33,13 +33,13 @@ class TokenClassification(Labelled, TextTask):
         return {"logits": TensorSpec("float32", ("batch", "length", len(self.class_names)))}
 
     def expected_loss(self, calls: Sequence[tuple[Arrays, Arrays]]) -> float:
-        """F1 counts entities, so what moves is set against the tokens that are in one."""
+        """F1 counts entities, so the error is divided by the number of entity tokens."""
         moved, inside = 0.0, 0
         is_entity = np.array([name != "O" for name in self.class_names])
         for pair in self.read_outputs(calls):
-            mine, theirs = map(self.probabilities, pair)
-            moved += moved_probability(mine, theirs).sum()
-            inside += is_entity[theirs.argmax(-1)].sum()
+            actual, exact = map(self.probabilities, pair)
+            moved += moved_probability(actual, exact).sum()
+            inside += is_entity[exact.argmax(-1)].sum()
         return min(1.0, float(moved / max(1, inside)))
 
     def agreement(self, scored: Scored) -> Grades:
@@ -102,7 +102,7 @@ class TokenClassification(Labelled, TextTask):
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[Any]) -> Grades:
         sides = _entity_sets([p.answer for p in predictions]), _entity_sets(labels)
-        as_one_kind = ([{("", *entity) for entity in own} for own in side] for side in sides)
+        as_one_kind = ([{("", *entity) for entity in row} for row in side] for side in sides)
         grades = Grades.of(f1=macro_f1_scores(*as_one_kind), macro_f1=macro_f1_scores(*sides))
         return replace(grades, chance=_CHANCE)
 

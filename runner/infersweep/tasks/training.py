@@ -41,8 +41,8 @@ class TextTraining(TextClassification):
                 )
             self.rows = list(zip(examples.inputs, examples.labels, strict=True))[:_LARGEST_BATCH]
 
-    def own_class_count(self) -> int | None:
-        return super().own_class_count() if self.has_head or not self.model.labels else None
+    def declared_class_count(self) -> int | None:
+        return super().declared_class_count() if self.has_head or not self.model.labels else None
 
     @cached_property
     def digest(self) -> str:

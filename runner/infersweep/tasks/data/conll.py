@@ -1,4 +1,4 @@
-"""Reads CoNLL and CoNLL-U: a word a line, and an empty line after each sentence."""
+"""Reads CoNLL and CoNLL-U: one word per line, and an empty line after each sentence."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -18,13 +18,13 @@ _IN_MISC = re.compile(r"(?:^|\|)(?:ner?|name|ner_tag|named_?entity)=([^|]+)", re
 
 
 def read_conll(path: Path, label_column: str | None, kinds: Collection[str]) -> Iterator[TableRow]:
-    """`kinds` are those of the entities, by which the column of tags is known."""
+    """Yields a row per sentence. `kinds` are the entity types, which identify the tag column."""
     sentences = _sentences(path)
     head = list(islice(sentences, _LAYOUT_SENTENCES))
     lines = [fields for sentence in head for fields in sentence.values()]
     width, word = max(map(len, lines), default=0), 0
     while lines and all(line[word + 1 :] and _NUMBER.fullmatch(line[word]) for line in lines):
-        word += 1  # columns that only count come before the words
+        word += 1  # skips the index columns that come before the words
     if width == word + 1 and all(_ENDS_IN_TAG.search(line[word]) for line in lines):
         raise InputError(
             f"{path}, line {min(head[0])}: it needs a word, then a space or a tab, then a tag."
@@ -45,15 +45,15 @@ def read_conll(path: Path, label_column: str | None, kinds: Collection[str]) -> 
             if len(fields) < needed or (word and not _NUMBER.fullmatch(fields[0])):
                 parts = "a number, " * bool(word) + "a word, a space and a tag"
                 raise InputError(f"{path}, line {number}: it needs {parts}.")
-        own = [fields for fields in sentence.values() if not word or fields[0].isdigit()]
-        tags = None if tag is None else [fields[tag] for fields in own]
+        tokens = [fields for fields in sentence.values() if not word or fields[0].isdigit()]
+        tags = None if tag is None else [fields[tag] for fields in tokens]
         if tags and in_misc:
             tags = [found[1] if (found := _IN_MISC.search(misc)) else "O" for misc in tags]
-        yield TableRow(f"{path}, line {min(sentence)}", ([fields[word] for fields in own],), tags)
+        yield TableRow(f"{path}, line {min(sentence)}", ([token[word] for token in tokens],), tags)
 
 
 def _sentences(path: Path) -> Iterator[dict[int, list[str]]]:
-    """The fields of each line, by its number."""
+    """Yields each sentence as a map from line numbers to fields."""
     sentence: dict[int, list[str]] = {}
     for number, whole in enumerate(chain(read_lines(path), [""]), 1):
         line = whole.strip(" \t\n")
@@ -69,7 +69,7 @@ def _sentences(path: Path) -> Iterator[dict[int, list[str]]]:
 def _tag_column(
     path: Path, lines: list[list[str]], columns: range, given: str | None, kinds: Collection[str]
 ) -> int:
-    """The one that is given, else the one that names entities, else -1 for the last."""
+    """The column that the user named, else the one with entity tags, else -1 for the last."""
     if given and given.isdigit():
         if int(given) - 1 not in columns:
             numbers = listing(column + 1 for column in columns)

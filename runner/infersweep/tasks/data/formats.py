@@ -16,7 +16,7 @@ from infersweep.manifest import Dataset
 from infersweep.model import hub
 
 RawRows = Iterator[tuple[str, dict[str, Any]]]
-"""Each with its place in the file, for messages."""
+"""Records, each with its location in the file for error messages."""
 HeaderFit = Callable[[Sequence[str]], int]
 """Scores how much a line's cells look like the header."""
 _NumberedCells = Iterator[tuple[int, list[str]]]
@@ -30,7 +30,7 @@ _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)\b\W*", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class NamedNumber:
-    """A class of a data set that stores numbers and lists their names."""
+    """A label from a data set that stores class numbers and lists their names separately."""
 
     number: int
     name: str
@@ -61,7 +61,7 @@ def read_json(path: Path) -> Any:
 
 
 def json_form(path: Path) -> Literal["list", "lines", "object"]:
-    """The Hub's tools write JSON Lines under the suffix .json."""
+    """Detects a .json file's layout: the Hub's tools write JSON Lines under that suffix."""
     with _opened(path) as file:
         if file.read(_CHUNK).lstrip().startswith("["):
             return "list"
@@ -120,11 +120,11 @@ def _json_list(path: Path) -> Iterator[Any]:
                     (value, done), gap = decode(text, before.end()), later_gap
                     yield value
     if text[done:].strip() != "]":
-        read_json(path)  # for the error and its line
+        read_json(path)  # raises the syntax error, with its line number
 
 
 def _json_object(path: Path) -> list[Any]:
-    """A list of objects under a key, or an object of columns."""
+    """The records in a JSON object that holds either a list of records or a list per column."""
     if not isinstance(content := read_json(path), dict):
         return [content]
     columns = [list(c.values()) if isinstance(c, dict) else c for c in content.values()]
@@ -172,7 +172,7 @@ def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Raw
     rest = read_lines(path)
     lines = list(islice(rest, _HEADER_SEARCH_LINES))
     delimiters = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"
-    # Of the first lines, and each way to split them, the one that names the most known columns.
+    # The header is the early line, and the delimiter, that give the most known column names.
     fits = {
         (start, mark): fit([plain_name(cell.strip().strip('"')) for cell in line.split(mark)])
         for start, line in enumerate(lines)
@@ -186,7 +186,7 @@ def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Raw
             header, delimiter = without_header, ends_in_number[1]
         if not header:
             names = re.split(f"[{delimiters}]", lines[start].strip())
-            yield str(path), dict.fromkeys(names)  # for the message that lists them
+            yield str(path), dict.fromkeys(names)  # read_table lists these names in its error
             return
     total = None
     for number, cells in _split(path, chain(lines[start:], rest), start, delimiter):
@@ -195,8 +195,8 @@ def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Raw
             if twice := [name for name in header if name and header.count(name) > 1]:
                 raise InputError(f"{path} has two columns named {twice[0]}. Rename one.")
         elif filled := [cell.strip() for cell in cells if cell.strip()]:
-            # A text may be the word "total" too, so its row must be the last, or have gaps.
-            total = _total(path, number, filled[0])
+            # "Total" may be a real text, so it is refused only in a last or incomplete row.
+            total = _totals_row_error(path, number, filled[0])
             if total and len(filled) < len(list(filter(None, header))):
                 raise total
             if "".join(cells[len(header) :]).strip() or any(header[len(cells) :]):
@@ -209,7 +209,7 @@ def _delimited(path: Path, fit: HeaderFit, without_header: Sequence[str]) -> Raw
         raise total
 
 
-def _total(path: Path, number: int, cell: str) -> InputError | None:
+def _totals_row_error(path: Path, number: int, cell: str) -> InputError | None:
     if not _TOTAL.fullmatch(cell):
         return None
     return InputError(

@@ -25,10 +25,10 @@ class Columns:
     """The usual names of a task's columns, the best first."""
 
     inputs: Sequence[Sequence[str]]
-    """Each choice is a group: a pair of texts has two."""
+    """Alternative groups of input columns. A group has two names for a pair of texts."""
     labels: Sequence[str] = _LABEL_COLUMNS
     without_header: Sequence[str] = ()
-    """How to read a file whose first line ends in a number."""
+    """The column names to assume when the first line ends in a number, and so is no header."""
 
     def inputs_among(self, names: Iterable[str]) -> Sequence[str] | None:
         return next((group for group in self.inputs if set(group) <= set(names)), None)
@@ -71,7 +71,7 @@ class Table:
     rows: list[TableRow]
     notes: tuple[str, ...] = ()
     all_labels: Callable[[], Iterable[tuple[str, Any]]] = tuple
-    """Reads the place and label of every row again, kept or not."""
+    """Rereads the location and label of every row, including those that dataset.limit left out."""
 
 
 def text_of(value: object, place: str) -> str:
@@ -85,7 +85,7 @@ def text_of(value: object, place: str) -> str:
 
 
 def selected(rows: Iterable[T], dataset: Dataset) -> list[T]:
-    """The first `limit`, or with a seed a sample, in the file's order."""
+    """The first dataset.limit rows, or a random sample if there is a seed, in the file's order."""
     if dataset.seed is None or not dataset.limit:
         chosen = list(islice(rows, dataset.limit))
     else:
