@@ -165,9 +165,8 @@ class Data(Record):
     def _absolute(cls, text: str | None) -> str | None:
         path = expanded(Path(text or ""))
         is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", text or "", re.ASCII)
-        return (
-            text if not text or (is_hub_id and not path.parent.exists()) else str(path.absolute())
-        )
+        is_remote = is_hub_id and not path.parent.exists()
+        return text if not text or is_remote else str(path.absolute())
 
 
 class Dataset(Data):

@@ -12,14 +12,7 @@ from infersweep import serving
 from infersweep.backend import find_backend
 from infersweep.base.digests import hash_file
 from infersweep.errors import InputError, listing
-from infersweep.results.records import (
-    PIPELINE,
-    RESULT,
-    Result,
-    read_result,
-    read_sweep,
-    result_file,
-)
+from infersweep.results.records import PIPELINE, Result, read_result, read_sweep, result_file
 from infersweep.serving.loading import EXPORTED_CLASS, EXPORTED_MODULE
 from infersweep.serving.predictor import DESCRIPTION, OTHER_PYTHON, Predictor
 
@@ -64,7 +57,7 @@ def export(folder: Path, destination: Path) -> Result:
 
     with _filling(destination) as draft:
         _copy_what_was_scored(job, result, draft)
-        shutil.copy(result_file(job), draft / RESULT)
+        shutil.copy(result_file(job), draft / "result.json")
         shutil.copy(job / "manifest.yaml", draft)
         (code := draft / "serving").mkdir()
         for file in Path(serving.__file__).parent.glob("*.py"):

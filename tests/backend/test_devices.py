@@ -39,6 +39,7 @@ def test_with_no_gpu_it_is_unsupported_and_has_no_latency(sweep, models):
 
 
 @no_gpu
+@pytest.mark.real
 def test_a_runtime_that_cannot_use_the_gpu_never_runs_in_its_name(
     command, tmp_path, models, cache_dir
 ):
@@ -78,6 +79,7 @@ def test_a_provider_that_was_given_none_of_the_work_is_refused(models):
         require_provider(session, "CUDAExecutionProvider")
 
 
+@pytest.mark.real
 def test_a_staged_call_runs_the_model_on_what_was_staged(sweep, models, tmp_path):
     sweep(f"model.source={models}/classifier")
     session = OnnxRuntimeSession(tmp_path / "out/onnxruntime/convert", 1)

@@ -99,6 +99,7 @@ def test_best_tries_every_backend_in_one_cohort(manifests, models, tmp_path):
     assert [gear["input_ids"][1] for gear in jobs["tvm"].request.gears] == [16, 32, 48, 64]
 
 
+@pytest.mark.real
 def test_optuna_makes_one_sweep_with_one_verdict(logged, models, tmp_path, cache_dir):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra.sweeper.sampler.seed=0"
     space = "optimization=none,O1,O2,exact", "backend=faulty,onnxruntime"

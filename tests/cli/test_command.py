@@ -83,6 +83,7 @@ def test_no_worker_outlives_the_command(is_running, tmp_path, arguments, stop):
         time.sleep(0.05)
 
 
+@pytest.mark.real
 def test_with_the_server_down_results_are_kept_and_no_secret_is(
     command, logged, tmp_path, arguments, store, request
 ):

@@ -96,6 +96,7 @@ def model(tmp_path):
     return f"model.source={tmp_path}/m.onnx", "tuning.repeat=1", "tuning.tuner=random"
 
 
+@pytest.mark.real
 def test_jobs_share_one_search_and_its_records_carry_over(sweep, model, tmp_path):
     results = sweep(*model, "backend=onnxruntime,tvm", "tuning.trials=0,6,3")
     assert list(results) == ["onnxruntime", "tvm", "tvm-trials_6", "tvm-trials_3"]
@@ -133,6 +134,7 @@ def test_a_file_that_holds_no_records_is_refused_before_any_work(sweep, model, t
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.real
 def test_killed_while_tuning_it_goes_on_from_its_records(sweep, model, tmp_path, cache_dir):
     overrides = *model, "backend=tvm", "tuning.trials=12"
     command = [sys.executable, "-m", "infersweep", *overrides, f"cache_dir={cache_dir}"]
@@ -150,6 +152,7 @@ def test_killed_while_tuning_it_goes_on_from_its_records(sweep, model, tmp_path,
 @pytest.mark.parametrize(
     ("fault", "message"), [("crash", "crashed"), ("hang", "No answer"), ("wrong", "is off by")]
 )
+@pytest.mark.real
 def test_a_bad_candidate_costs_one_trial(tmp_path, fault, message):
     script = "import sys, test_tuning; test_tuning.measure_with_a_fault(*sys.argv[1:])"
     done = subprocess.run(  # a process in which no other test has started TVM's threads

@@ -145,6 +145,7 @@ def test_compare_fails_a_job_that_now_misses_its_goal_and_refuses_a_bare_percent
         main(["compare", old, new, "--max-slowdown", "50"])
 
 
+@pytest.mark.real
 def test_the_page_names_changed_examples_by_row_unless_asked(sweep, models, tmp_path):
     texts = [f"confidential {word} {n}" for n, word in enumerate(["good", "bad"] * 15)]
     (tmp_path / "dev.tsv").write_text("\n".join(["text", *texts]))

@@ -81,6 +81,7 @@ def test_a_dead_worker_is_a_failed_row_until_a_rerun(logged, launcher, tmp_path,
     assert [run.info.status for run in runs] == ["FINISHED"] * 5
 
 
+@pytest.mark.real
 def test_a_launcher_gets_no_secret_and_a_nodes_refusal_is_a_row(command, tmp_path, models, common):
     (tmp_path / "own.yaml").write_text("mlflow: {tracking_uri: 'sqlite:///m.db?timeout=5#s3cret'}")
     done = command(

@@ -84,6 +84,7 @@ def test_static_int8_of_convolutions_keeps_the_outputs(sweep, convolutions, tmp_
         assert result.metrics["model_size_mb"] < size / 2
 
 
+@pytest.mark.real
 def test_static_int8_of_a_transformer_touches_only_its_weights_products(sweep, texts, tmp_path):
     overrides = "quantization=static_int8", "backend=onnxruntime,openvino", "input_shape=2x24"
     results = all_ok(sweep(*texts, *overrides, f"calibration.path={tmp_path}/held_out.tsv"))
@@ -119,6 +120,7 @@ def test_taming_a_norms_outliers_is_exact_and_spares_int8(tmp_path, tmp_path_fac
     np.testing.assert_allclose(OnnxRuntimeSession(tmp_path, 1).run(feed)["y"], exact, atol=1e-4)
 
 
+@pytest.mark.real
 def test_half_precision_keeps_fp32_at_the_edges(sweep, texts, tmp_path):
     backends = "backend=pytorch,onnxruntime,openvino"
     results = sweep(*texts, backends, "precision=fp32,fp16,bf16", "input_shape=1x24")

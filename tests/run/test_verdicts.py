@@ -126,6 +126,7 @@ def test_a_dynamic_artifact_serves_and_is_checked_at_the_models_length(sweep, mo
         predict(tmp_path / "weights.npz")
 
 
+@pytest.mark.real
 def test_the_reference_is_plain_and_keys_cover_the_task(manifests, sweep, models, tmp_path):
     for folder, seed in (("scored", 0), ("held_out", 1)):
         np.savez(tmp_path / folder, x=np.random.default_rng(seed).standard_normal((8, 32)))

@@ -97,6 +97,7 @@ def test_a_models_own_code_needs_trust(sweep, models, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.real
 def test_chinese_names_go_from_sweep_to_export(sweep, models, tmp_path):
     folder = shutil.copytree(models / "classifier", tmp_path / "模型 (v2)")
     config = json.loads((folder / "config.json").read_bytes()) | {"id2label": {0: "差", 1: "好"}}
@@ -164,6 +165,7 @@ def test_full_range_int8_records_that_it_needs_vnni(sweep, models, tmp_path):
     assert (needs["True"], "avx512_vnni" in needs["False"][0]) == ([], True)
 
 
+@pytest.mark.real
 def test_an_onnx_file_with_a_tokenizer_answers_as_its_checkpoint(sweep, models, tmp_path):
     sweep(f"model.source={models}/answerer", "input_shape=1x24")
     shutil.copy(tmp_path / "out/onnxruntime/convert/model.onnx", tmp_path / "bare.onnx")
@@ -178,6 +180,7 @@ def test_an_onnx_file_with_a_tokenizer_answers_as_its_checkpoint(sweep, models, 
     assert question[2][first["start"] : first["end"]] == first["answer"]
 
 
+@pytest.mark.real
 def test_a_script_with_no_main_guard_sweeps_twice(models, cache_dir, tmp_path):
     overrides = [
         f"model.source={models}/dense.onnx",

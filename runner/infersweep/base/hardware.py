@@ -6,14 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from infersweep.errors import InputError
-from infersweep.serving.host import (
-    allowed_cpus,
-    cgroup_values,
-    cpu_flags,
-    cpu_info,
-    meets,
-    usable_cpus,
-)
+from infersweep.serving import host
 
 _VECTOR_SETS = ("sse4", "avx", "amx", "fma", "f16c", "asimd", "sve", "i8mm", "bf16")
 # What a CPU needs for each, in the form of Facts.cpu_needs.
@@ -41,33 +34,30 @@ class Cpu:
         return _HALF_PRECISION[precision]
 
     def _has(self, need: str) -> bool:
-        return meets({self.architecture, *self.instruction_sets}, need)
+        return host.meets({self.architecture, *self.instruction_sets}, need)
 
 
 @cache
 def this_cpu() -> Cpu:
-    info = cpu_info()
+    info = host.cpu_info()
     name = info.get("model name") or f"{platform.machine()} {info.get('CPU part', '')}"
     if "cpu family" in info:  # hypervisors give many generations one name
         name += f" (family {info['cpu family']} model {info['model']})"
-    sets = sorted(flag for flag in cpu_flags() if flag.startswith(_VECTOR_SETS))
+    sets = sorted(flag for flag in host.cpu_flags() if flag.startswith(_VECTOR_SETS))
     return Cpu(name, platform.machine(), tuple(sets))
 
 
 @cache
 def choose_cores(threads: int | None) -> tuple[int, ...]:
     """The cores to run on, with hyperthread siblings last."""
-    firsts, siblings = allowed_cpus()
-    if threads and threads > len(firsts + siblings):
-        raise InputError(
-            f"measure.threads={threads}, but this process may use only "
-            f"{len(firsts + siblings)} CPUs."
-        )
-    return (firsts + siblings)[: threads or min(len(firsts), usable_cpus())]
+    firsts, siblings = host.allowed_cpus()
+    if threads and threads > (most := len(firsts + siblings)):
+        raise InputError(f"measure.threads={threads}, but this process may use only {most} CPUs.")
+    return (firsts + siblings)[: threads or min(len(firsts), host.usable_cpus())]
 
 
 def usable_memory() -> float:
     """In bytes, within the limit of the process's container or Slurm job."""
-    limits = cgroup_values("memory", "memory.max", "memory.limit_in_bytes")
+    limits = host.cgroup_values("memory", "memory.max", "memory.limit_in_bytes")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit, *_ in limits if limit.isdigit())])

@@ -40,14 +40,10 @@ def turn(folder: Path, *, alone: bool, on_wait: OnWait | None = None) -> Iterato
             ticket.unlink(missing_ok=True)
 
 
-def using_machine(*, alone: bool, on_wait: OnWait | None = None) -> AbstractContextManager[None]:
-    """Work shares the machine and timing has it alone, across all infersweep processes."""
-    return machine_turn("turns", alone=alone, on_wait=on_wait)
-
-
-def machine_turn(
-    name: str, *, alone: bool, on_wait: OnWait | None = None
+def using_machine(
+    name: str = "turns", *, alone: bool, on_wait: OnWait | None = None
 ) -> AbstractContextManager[None]:
+    """Takes a turn among all infersweep processes here. Timing is `alone`; other work shares."""
     folder = _SHARED / f"infersweep-{name}"
     if not folder.exists():
         folder.mkdir(exist_ok=True)

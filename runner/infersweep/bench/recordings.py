@@ -38,10 +38,8 @@ class Paired:
         for (about_ours, ours), (about_exact, exact) in calls:
             if self.required is not None:
                 exact = {n: a for n, a in exact.items() if n in self.required or n in ours}
-            yield (
-                _unpadded(ours, exact) if about_ours["padded"] else ours,
-                _unpadded(exact, ours) if about_exact["padded"] else exact,
-            )
+            trimmed = _unpadded(ours, exact) if about_ours["padded"] else ours
+            yield trimmed, _unpadded(exact, ours) if about_exact["padded"] else exact
 
 
 def _unpadded(outputs: Arrays, like: Arrays) -> Arrays:

@@ -96,7 +96,5 @@ def _help() -> str:
     keys = "\n\n".join(sections[1:-1])  # between the groups and Hydra's own settings
     own = "".join(f"  {key + ': null':25} # {text}\n" for key, text in backend_options().items())
     keys = keys.replace("backend:\n", f"backend:\n{own}")
-    return (
-        f"{USAGE}\nCommands, each with its own --help:\n{commands}\n\nGroups:\n{groups}\n\n"
-        f"Keys, with their defaults:\n\n{keys}"
-    )
+    parts = f"Commands, each with its own --help:\n{commands}", f"Groups:\n{groups}"
+    return USAGE + "\n" + "\n\n".join([*parts, "Keys, with their defaults:", keys])

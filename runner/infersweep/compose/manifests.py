@@ -190,9 +190,8 @@ def _explained(error: Exception) -> InputError:
         if extra := _EXTRAS.get(name.partition("_")[0]):
             return InputError(f"hydra/{name} is not installed: pip install 'infersweep[{extra}]'")
         if name.startswith("launcher/"):
-            return InputError(
-                f"There is no hydra/{name}. Use ray, submitit_slurm or submitit_local."
-            )
+            advice = "Use ray, submitit_slurm or submitit_local."
+            return InputError(f"There is no hydra/{name}. {advice}")
         if group in GROUPS:
             advice = suggest(name, choices(group))
             if group == "model":

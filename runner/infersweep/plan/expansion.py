@@ -51,9 +51,7 @@ def plan(
             baseline_of |= dict.fromkeys(keys, keys[0])
             requested_by[keys[-1]].add(number)
             if len(requested_by) > MAX_JOBS:
-                raise InputError(
-                    f"With its gears, the sweep has over {MAX_JOBS:,} jobs, the limit."
-                )
+                raise InputError(f"With its gears, the sweep has over {MAX_JOBS:,} jobs. Split it.")
     named = job_names([manifest for manifest, _, _ in unique.values()], searched)
     names = dict(zip(unique, named, strict=True))
     data = short_names("dataset.path", (m.dataset.path or "" for m in manifests), searched)

@@ -42,12 +42,11 @@ def job_names(manifests: Sequence[Manifest], searched: Searched) -> list[str]:
         words = ("_".join(re.findall(r"[\w.-]+", part)).replace("__", "_") for part in parts)
         names.append("-".join(words))
     uses = Counter(names)
-    return [
-        name
-        if uses[name] == 1 and len(name.encode()) <= _LONGEST
-        else f"{name.encode()[:_LONGEST].decode(errors='ignore')}~{manifest.settings_digest[:6]}"
-        for name, manifest in zip(names, manifests, strict=True)
-    ]
+    for place, (name, manifest) in enumerate(zip(names, manifests, strict=True)):
+        if uses[name] > 1 or len(name.encode()) > _LONGEST:
+            start = name.encode()[:_LONGEST].decode(errors="ignore")
+            names[place] = f"{start}~{manifest.settings_digest[:6]}"
+    return names
 
 
 def with_distinct_models(manifests: Sequence[Manifest], searched: Searched) -> list[Manifest]:

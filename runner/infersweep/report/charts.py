@@ -88,9 +88,8 @@ def _trade_off(results: Sequence[Result], axis: _Axis) -> Figure:
     is_crowded = len(results) > _MOST_ROWS
     labelled = [] if is_crowded else [*front[:_MOST_LABELS], results[-1]]
     line = {"shape": "hv", "color": _GREY, "width": 1}
-    traces = [
-        place(front) | {"name": "Pareto front", "mode": "lines", "line": line, "hoverinfo": "skip"}
-    ]
+    style = {"name": "Pareto front", "mode": "lines", "line": line, "hoverinfo": "skip"}
+    traces = [place(front) | style]
     for colour, name in _LEGEND.items():
         group = [result for result in results if _colour(result) == colour]
         faint = colour + ("40" if is_crowded and colour != _GREEN else "a0")

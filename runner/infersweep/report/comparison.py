@@ -1,8 +1,9 @@
 """Sets two sweeps side by side, and finds the regressions."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -79,25 +80,17 @@ def _pairs(olds: Sequence[Result], news: Sequence[Result]) -> tuple[dict[str, Re
     """
     is_only = all(len({r.cohort.model for r in side}) == 1 for side in (olds, news))
     is_only &= all(len({_content(r, "model") for r in side} - {None}) <= 1 for side in (olds, news))
-    models: list[Callable[[Result], object]] = [
-        lambda r: (_content(r, "model"), r.cohort.model),
-        lambda r: _content(r, "model") or r.cohort.model,
-        lambda r: None if is_only else r.cohort.model,
-    ]
-    data: list[Callable[[Result], object]] = [
-        lambda r: (_content(r, "data"), r.cohort.dataset),
-        lambda r: _content(r, "data") or r.cohort.dataset,
-        lambda r: r.cohort.dataset,
-    ]
     pairs, ambiguous = dict[str, Result](), set[str]()
-    for model, examples in ((one, other) for one in models for other in data):
+    for by_model, by_data in product(range(3), repeat=2):
         groups: dict[object, tuple[list[Result], list[Result]]] = {}
         taken = pairs.keys(), {new.job for new in pairs.values()}
         for side, results in enumerate((olds, news)):
             for result in (r for r in results if r.job not in taken[side]):
                 place = result.cohort.replace(cpu="", model="", dataset="")
                 variant = result.variant, *sorted(result.options.items())
-                key = model(result), examples(result), place, variant
+                model = _identities(result, "model", result.cohort.model)[by_model]
+                data = _identities(result, "data", result.cohort.dataset)[by_data]
+                key = None if is_only and by_model == 2 else model, data, place, variant
                 groups.setdefault(key, ([], []))[side].append(result)
         for own, others in groups.values():
             by_name = {new.job: new for new in others}
@@ -110,6 +103,11 @@ def _pairs(olds: Sequence[Result], news: Sequence[Result]) -> tuple[dict[str, Re
                 elif not is_one_thing or by_name.keys() - {one.job for one in own}:
                     ambiguous.add(old.job)
     return pairs, ambiguous - pairs.keys()
+
+
+def _identities(result: Result, what: str, name: str) -> tuple[object, ...]:
+    """Three ways to tell a model or a data set, from the strictest to the loosest."""
+    return (_content(result, what), name), _content(result, what) or name, name
 
 
 def _content(result: Result, what: str) -> object:

@@ -17,7 +17,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
 from infersweep.base.digests import digest
-from infersweep.base.turns import machine_turn
+from infersweep.base.turns import using_machine
 from infersweep.errors import InputError
 from infersweep.manifest import Mlflow, flatten
 from infersweep.results.records import PAGE, RESULT, TABLE, Result, read_sweep
@@ -33,7 +33,7 @@ def open_experiment(store: Mlflow) -> tuple[Any, str]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits for minutes
     # MLflow's first set-up of a database races. A server has done its own, and may never answer.
     is_server, kind = uri.startswith(("http", "databricks")), digest(uri.partition(":")[0])[:8]
-    with nullcontext() if is_server else machine_turn(f"store-{kind}", alone=True):
+    with nullcontext() if is_server else using_machine(f"store-{kind}", alone=True):
         _create_whole(uri)
         client = MlflowClient(uri)
         if not (experiment := client.get_experiment_by_name(name)):
@@ -128,9 +128,8 @@ def _log_job(client: Any, run: Any, result: Result, folder: Path) -> None:
     tags = result.model_dump(include={"status", "reason", "meets_goal", "recommended"})
     tags |= {"host": result.host} if result.host else {}
     # The Compare page plots the first.
-    ordered = sorted(
-        result.metrics.model_dump().items(), key=lambda metric: metric[0] != "latency_p50_ms"
-    )
+    values = result.metrics.model_dump()
+    ordered = sorted(values.items(), key=lambda metric: metric[0] != "latency_p50_ms")
     metrics = [Metric(name, value, now, 0) for name, value in ordered]
     for name, points in result.curves.items():
         metrics += [Metric(name, value, now, step) for step, value in points]

@@ -27,9 +27,8 @@ def write_page(
     """People forward the page, so without `with_examples` it holds none of their data."""
     if path.exists() and _OUR_TITLE not in path.read_bytes()[:1000]:
         raise InputError(f"{path} is in the way: infersweep did not write it. Move it away.")
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
-    )
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     plotly = Path(getattr(find_spec("plotly"), "origin", "")).parent  # importing it is slow
     page = environment.get_template("page.html").render(
         models=", ".join(dict.fromkeys(v.results[0].cohort.model for v in verdicts)),
@@ -65,13 +64,11 @@ def _row(result: Result, templates: Iterable[str]) -> dict[str, Any]:
 def _changed(job: str, file: Path, with_examples: bool) -> dict[str, Any]:
     changed = json.loads(file.read_bytes())
     shown = changed["examples"][:_MOST_SHOWN]
+    texts = ({key: str(text)[:_LONGEST_SHOWN] for key, text in one.items()} for one in shown)
     return {
         "job": job,
         "count": changed["count"],
         "of": changed["of"],
         "rows": [example["row"] for example in shown if "row" in example],  # format 1 has none
-        "examples": [
-            {key: str(text)[:_LONGEST_SHOWN] for key, text in example.items()}
-            for example in (shown if with_examples else ())
-        ],
+        "examples": [*texts] if with_examples else [],
     }

@@ -20,9 +20,8 @@ _ALWAYS = [n for n in Measurements.model_fields if n not in ("truncated", "peak_
 
 
 def rows(results: Sequence[Result]) -> list[dict[str, Any]]:
-    measured = dict.fromkeys(
-        [*_ALWAYS, *sorted(name for r in results for name in r.metrics.model_dump())]
-    )
+    names = sorted(name for result in results for name in result.metrics.model_dump())
+    measured = dict.fromkeys([*_ALWAYS, *names])
     has_hosts = any(result.host for result in results)
     return [
         result.settings()

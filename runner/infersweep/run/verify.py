@@ -85,10 +85,8 @@ def _in_session(step: Step, request: Request, *more: Import) -> Step:
 
 
 def _compare(attempt: Attempt, ours: Step, exact: Step) -> Check:
-    job = attempt.job
-    step = Step.of(
-        job.backend.worker, scoring.check, ours.folder, exact.folder, job.task, job.lossy
-    )
+    job, worker = attempt.job, attempt.job.backend.worker
+    step = Step.of(worker, scoring.check, ours.folder, exact.folder, job.task, job.lossy)
     return Check.model_validate_json((attempt.build(step, "checking").folder / CHECK).read_bytes())
 
 

@@ -15,13 +15,7 @@ from infersweep.errors import InputError, in_brief, without_secrets
 from infersweep.manifest import Mlflow
 from infersweep.plan.catalog import Catalog
 from infersweep.plan.jobs import Job
-from infersweep.results.records import (
-    LAUNCHER_LOGS,
-    can_be_kept,
-    is_timed,
-    read_result,
-    save_measured,
-)
+from infersweep.results import records
 from infersweep.run.attempt import bare_result
 from infersweep.run.cluster.baselines import collect_baseline
 from infersweep.run.cluster.node import run_on_node
@@ -33,15 +27,13 @@ _NO_STORE = Mlflow(tracking_uri="none", experiment="none")
 def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> None:
     _collect(jobs)  # what nodes finished after an earlier run had stopped
     by_name = {job.name: job for job in jobs}
-    untimed = [job for job in jobs if not can_be_kept(job.folder)]
+    untimed = [job for job in jobs if not records.can_be_kept(job.folder)]
     served = {job.baseline for job in untimed if job.name != job.baseline}
     todo, errors = [job for job in untimed if job.name not in served], dict[Job, str]()
     if len(untimed) < len(jobs):
         progress.done(f"{len(jobs) - len(untimed)} jobs", "kept from before")
-    wanted_file, here = (
-        jobs[0].manifest.output_dir / LAUNCHER_LOGS / f"running-{uuid4().hex}",
-        Path.cwd(),
-    )
+    logs = jobs[0].manifest.output_dir / records.LAUNCHER_LOGS
+    wanted_file, here = logs / f"running-{uuid4().hex}", Path.cwd()
 
     def send(job: Job) -> Job:
         own, baseline = _portable(job), _portable(by_name[job.baseline])
@@ -54,20 +46,20 @@ def dispatch(jobs: Sequence[Job], launcher: Launcher, progress: Progress) -> Non
             errors[job] = f"Its worker died or did not start. The launcher said: {said}"
         return job
 
-    wanted_file.parent.mkdir(exist_ok=True)
+    logs.mkdir(exist_ok=True)
     wanted_file.touch()
     progress.done(f"{len(todo)} jobs", "launching")
     try:
         with ThreadPool(max(1, min(launcher.at_once, len(todo)))) as pool:
             for count, job in enumerate(pool.imap_unordered(send, todo), 1):
-                result = None if job in errors else read_result(job.folder)
+                result = None if job in errors else records.read_result(job.folder)
                 progress.done(job.name, f"{result.status} on {result.host}" if result else "failed")
                 progress.show("cluster", "jobs done", count, len(todo))
     finally:
         wanted_file.unlink(missing_ok=True)
         _collect(jobs)
     for job, reason in errors.items():
-        if not is_timed(job.folder):
+        if not records.is_timed(job.folder):
             _fail(job, by_name[job.baseline], reason)
 
 
@@ -85,8 +77,8 @@ def _collect(jobs: Sequence[Job]) -> None:
 
 def _fail(job: Job, baseline: Job, reason: str) -> None:
     """Records a job as failed. No node reported its CPU, so it joins its baseline's cohort."""
-    known = read_result(baseline.folder)
+    known = records.read_result(baseline.folder)
     for one in dict.fromkeys([job] if known else [baseline, job]):
         write_manifest(one)
         cohort = known.cohort if known else one.cohort
-        save_measured(one.folder, bare_result(one).replace(reason=reason, cohort=cohort))
+        records.save_measured(one.folder, bare_result(one).replace(reason=reason, cohort=cohort))
