@@ -51,6 +51,7 @@ def test_auto_spares_the_fragile_layer_and_its_winner_rebuilds(sweep, outlier, t
     assert rebuilt.metrics["model_size_mb"] == found.metrics["model_size_mb"]
 
 
+@pytest.mark.real
 def test_auto_names_the_nearest_miss(sweep, outlier, tmp_path):
     results = sweep(*outlier, "quantization=auto", "goal.min_retention=1", "quantization.budget=1")
     *_, found = results.values()

@@ -87,6 +87,7 @@ def test_images_score_alike_on_every_backend(sweep, models, tmp_path):
     assert sweep(*overrides, "input_shape=1x3x21x35", folder="odd")["onnxruntime"].status == "ok"
 
 
+@pytest.mark.real
 def test_every_level_and_recipe_builds_and_is_scored_by_agreement(sweep, models, tmp_path):
     (tmp_path / "a.tsv").write_text("\n".join(["text", *sentences(20)]))
     common = (

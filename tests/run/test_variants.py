@@ -48,6 +48,7 @@ def all_ok(results):
     return results
 
 
+@pytest.mark.real
 def test_gears_share_one_artifact_and_refuse_other_sizes(sweep, convolutions, tmp_path):
     overrides = "backend=tvm,openvino", "input_shape=1x3x12x12", "dynamic_dims=[1,2,5]"
     assert len(all_ok(sweep(convolutions, *overrides, "profile=true"))) == 9
@@ -67,6 +68,7 @@ def test_gears_share_one_artifact_and_refuse_other_sizes(sweep, convolutions, tm
         assert sum(float(kind["share"]) for kind in kinds) == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.real
 def test_static_int8_of_convolutions_keeps_the_outputs(sweep, convolutions, tmp_path):
     data = f"dataset.path={tmp_path}/scored", f"calibration.path={tmp_path}/held_out"
     results = sweep(
@@ -138,6 +140,7 @@ def test_half_precision_keeps_fp32_at_the_edges(sweep, texts, tmp_path):
     assert infersweep.load(tmp_path / "out/onnxruntime-fp16")(feed)["logits"].dtype == np.float32
 
 
+@pytest.mark.real
 def test_pytorchs_int8_is_smaller_and_near(sweep, texts, tmp_path):
     results = all_ok(sweep(*texts, "backend=pytorch", "quantization=dynamic_int8", "profile=true"))
     plain, quantized = (result.metrics for result in results.values())

@@ -115,6 +115,7 @@ def test_a_decoder_is_padded_with_the_id_that_its_config_names(sweep, saved, mod
     assert (result.status, result.metrics["agreement"]) == ("ok", 1), result.reason
 
 
+@pytest.mark.real
 def test_a_dynamic_artifact_serves_and_is_checked_at_the_models_length(sweep, models, tmp_path):
     source = f"model.source={models}/classifier", "input_shape=1x8", "baseline=onnxruntime"
     results = sweep(*source, "backend=faulty", "backend.fault=wrong_past_16")
@@ -176,7 +177,7 @@ def test_outputs_are_read_by_name(sweep, saved, models, tmp_path):
     source = saved(text, table=table, second=1), "model.task=feature-extraction", tokenizer
     (result,) = sweep(*source, folder="embedder").values()
     assert infersweep.load(tmp_path / "embedder")("good bad") == {"embedding": [9, 0]}
-    assert "the others: token_embeddings" in result.notes[0]
+    assert "input is arrays: token_embeddings" in result.notes[0]
 
 
 def test_a_zipmap_is_listed_compared_and_returned(sweep, tmp_path):
