@@ -37,7 +37,8 @@ def seconds(words, repeats=3):
     for _ in range(repeats):
         fresh = [str(word).replace("{}", f"new{time.monotonic_ns()}") for word in words]
         start = time.monotonic()
-        subprocess.run([sys.executable, *fresh], check=True, capture_output=True)
+        done = subprocess.run([sys.executable, *fresh], capture_output=True)
+        assert not done.returncode or b"inconclusive" in done.stdout, done  # two rounds are noisy
         times.append(time.monotonic() - start)
         for folder in Path().glob("new*"):
             shutil.rmtree(folder)

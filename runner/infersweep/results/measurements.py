@@ -1,12 +1,11 @@
 """The numbers that are measured for a job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-from infersweep.base.stats import Rounds
 from infersweep.manifest import Record
 
 CALLS_FOR_P99 = 100
@@ -44,7 +43,7 @@ class Measurements(Record):
     peak_device_memory_mb: float = 0
 
     @classmethod
-    def of_calls(cls, rounds: Rounds, batch: int) -> Self:
+    def of_calls(cls, rounds: Sequence[Sequence[float]], batch: int) -> Self:
         ms = np.concatenate(rounds) * 1e3
         p50, p90, p99 = np.percentile(ms, [50, 90, 99])
         summary = cls(latency_p50_ms=p50, latency_p90_ms=p90, throughput=batch * 1e3 / ms.mean())
