@@ -52,7 +52,7 @@ def _variations(is_cnn: bool, cpu: Cpu) -> list[dict[str, object]]:
 
 
 _FIELDS = "per_channel", "reduce_range", "operators", "fused", "keep_float"
-SEARCH = replace(AUTO, starts_from="exact", variations=_variations)
+SEARCH = replace(AUTO, variations=_variations)
 RECIPES = (
     replace(DYNAMIC_INT8, fields=_FIELDS),
     replace(STATIC_INT8, fields=(*_FIELDS, "method")),

@@ -24,9 +24,12 @@ From Python: `predict = run.load()`, then `predict(INPUT)`.
 """
 
 import sys
+from functools import partial
+from pathlib import Path
 
-from serving.predictor import command
-from serving.predictor import load_export as load
+from serving.predictor import command, load_export
+
+load = partial(load_export, Path(__file__).absolute().parent)
 
 if __name__ == "__main__":
     sys.exit(command(load, "run.py", sys.argv[1:]))

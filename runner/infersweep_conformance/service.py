@@ -42,9 +42,13 @@ def reload(first: Path, second: Path) -> None:
     for export in (first, second):
         shutil.rmtree(served, ignore_errors=True)
         predictors.append(infersweep.load(shutil.copytree(export, served)))
+    sys.path.insert(0, str(first))
+    with ThreadPoolExecutor(_THREADS) as pool:  # both in one process, and loaded at the same time
+        loads = [runpy.run_path(str(export / "run.py"))["load"] for export in (first, second)]
+        predictors += pool.map(lambda load: load(), loads)
     shutil.rmtree(served)
     os.chdir("/")
-    for predict, answer in zip(predictors, expected, strict=True):
+    for predict, answer in zip(predictors, expected * 2, strict=True):
         np.testing.assert_equal(predict(sample), answer, "it is not the model that was loaded")
         if "input_ids" in sample:
             predict("good film")

@@ -188,3 +188,9 @@ def test_any_text_is_a_shape_or_a_clear_error(text):
     except InputError:
         return
     assert all(size >= -1 for shape in shapes.values() for size in shape)
+
+
+def test_an_unknown_device_is_refused_even_with_a_named_baseline(manifests, models):
+    given = f"model.source={models}/dense.onnx", "input_shape=1x32", "baseline=onnxruntime"
+    with pytest.raises(InputError, match="No backend has device=cdua"):
+        plan(manifests(*given, "device=cdua"))

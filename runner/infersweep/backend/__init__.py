@@ -86,7 +86,7 @@ class Backend(ABC):
     libraries: ClassVar[tuple[str, ...]]
     """The distributions that it needs."""
     runtime: ClassVar[tuple[str, ...]] = ()
-    """The libraries that the session needs, if they are not all of `libraries`."""
+    """The subset of `libraries` that the session needs. Empty means all."""
     extra: ClassVar[str | None] = None
     """The extra of infersweep that installs `libraries`."""
     environment: ClassVar[str | None] = None

@@ -20,7 +20,7 @@ class Recipe:
     rank: int = 0
     """`contenders=true` tries a backend's highest-ranked recipe that can run. 0 is never tried."""
     starts_from: str = "none"
-    """An `optimization` to apply first, if the user named none. It gets a row of its own too."""
+    """The `optimization` to use if the user named none. That alone also becomes a job."""
     variations: Callable[[bool, Cpu], Sequence[Mapping[str, object]]] | None = None
     """For a search: the settings to try, the likeliest first. The flag is set for a CNN."""
 
@@ -34,7 +34,7 @@ class Recipe:
 NONE = Recipe("none", lossy=False)
 DYNAMIC_INT8 = Recipe("dynamic_int8", rank=1)
 STATIC_INT8 = Recipe("static_int8", calibrated=True, rank=2)
-AUTO = Recipe("auto", calibrated=True, rank=3)
+AUTO = Recipe("auto", calibrated=True, rank=3, starts_from="exact")
 STANDARD = NONE, DYNAMIC_INT8, STATIC_INT8, AUTO
 """These names mean the same on every backend. `dataclasses.replace` adapts one to a backend."""
 

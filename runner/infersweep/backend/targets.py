@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from infersweep.base.hardware import Cpu
 from infersweep.serving.loading import load_session
 from infersweep.serving.remote import RemoteSession, RemoteWorker
 from infersweep.serving.timing import MeteredSession
+from infersweep.steps import install_advice
 from infersweep.workers.pool import Import
 
 _INTRODUCE = "import json, sys; print(json.dumps([sys.version.split()[0], sys.path[1:]]))"
@@ -52,7 +53,7 @@ class Target:
         return MeteredSession(lambda: load_session(self.session, artifact, threads, self.device))
 
     def beside_pipeline(self, libraries: Iterable[str]) -> list[str]:
-        """Those of the backend's libraries that share a Python with the tokenizer."""
+        """Which of `libraries` are in the Python that runs the pipeline. Here, all of them are."""
         return list(libraries)
 
     def describe(self) -> dict[str, object] | None:
@@ -60,15 +61,16 @@ class Target:
         return None
 
     def refusal(self, *, pipeline: bool, profile: bool, search: bool) -> str:
-        """Why it cannot time a whole pipeline, profile or search, for those that are asked for."""
+        """Why this target cannot do what the true flags ask for. Empty if it can."""
         return ""
 
-    def missing(self, advice: str) -> str:
-        """Which library it lacks, and how to get that. `advice` installs the backend's own."""
+    def missing(self, libraries: Sequence[str], extra: str | None) -> str:
+        """Which library it lacks, and how to get that. The arguments are the backend's."""
         if not (name := next((name for name, found in self.versions.items() if not found), "")):
             return ""
-        if name in _WITH_CUDA:  # it replaces the build for CPUs
-            wanted = shlex.quote(name + _WITH_CUDA[name])
+        advice = install_advice(libraries, extra)
+        if name not in libraries:  # a device's own build, which replaces the one for CPUs
+            wanted = shlex.quote(name + _WITH_CUDA.get(name, ""))
             advice = f"Run: pip uninstall {name.removesuffix('-gpu')}; pip install {wanted}"
         return f"{name} is not installed. {advice}"
 
@@ -102,9 +104,10 @@ class OtherPython(Target):
             return "runs in another interpreter than the pipeline. Use measure.scope=model."
         if profile:
             return "cannot time its operators here. Leave out profile=true."
-        return "can search only in our interpreter. Leave out backend.python." * search
+        by_choice = search and not self.environment
+        return "can search only in our interpreter. Leave out backend.python." * by_choice
 
-    def missing(self, advice: str) -> str:
+    def missing(self, libraries: Sequence[str], extra: str | None) -> str:
         if not (names := [name for name, found in self.versions.items() if not found]):
             return ""
         problem = f"{self.python} lacks {', '.join(names)}"

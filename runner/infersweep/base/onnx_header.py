@@ -17,13 +17,13 @@ class OnnxHeader:
     side_files: tuple[Path, ...]
     index_limits: dict[str, int]
     probability_outputs: tuple[str, ...]
-    """Those that a softmax or a sigmoid makes."""
+    """The outputs of a softmax or a sigmoid."""
     other_outputs: dict[str, str]
     """The kind of each output that is no tensor. A ZipMap's table is among `outputs` too."""
     deciding_inputs: tuple[str, ...]
-    """Those whose values decide how much work the model does, as a length or a threshold."""
+    """The inputs whose values set the amount of work, such as a length or a threshold."""
     reduced_precision: str
-    """`int8` or `fp16`, if the file already computes so."""
+    """`int8` or `fp16`, if the file already uses it. Otherwise it is empty."""
 
     @property
     def is_convolutional(self) -> bool:

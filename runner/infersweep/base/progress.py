@@ -49,7 +49,7 @@ class Progress:
         self._bar.refresh()
 
     def waiting(self, job: str, why: str, whom: str) -> None:
-        """With no `whom`, this thread's wait is over."""
+        """Shows whom this thread waits for. An empty `whom` ends the wait."""
         thread, was_waiting = threading.get_ident(), bool(self._waits)
         if not whom:
             self._waits.pop(thread, None)

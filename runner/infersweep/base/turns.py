@@ -70,7 +70,7 @@ def _wait(ticket: Path, handle: int, on_wait: OnWait) -> None:
 
 
 def _in_the_way(ticket: Path) -> tuple[Path, int] | None:
-    """The first live ticket that conflicts, and has its turn or asked earlier; and its user."""
+    """A live, conflicting ticket that is running or came earlier, with its owner's user id."""
     for other in sorted(ticket.parent.glob("[0-9]*-[0-9]*-*.*")):
         if other != ticket and ".alone" in (other.suffix, ticket.suffix):
             stat = _stat_if_locked(other)

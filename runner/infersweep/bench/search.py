@@ -78,7 +78,7 @@ class Evaluator:
         return [median(own) for own in zip(*medians, strict=True)]
 
     def in_turns(self, artifacts: Sequence[Path], measure: Callable[[Any], T]) -> list[list[T]]:
-        """Measures each artifact's session in short, alternating rounds, to show a small gain."""
+        """Calls `measure` on each artifact's session by turns, so that drift affects all alike."""
 
         def work() -> list[list[T]]:
             sessions = [self.target.open(artifact) for artifact in artifacts]

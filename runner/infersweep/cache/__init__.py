@@ -30,7 +30,7 @@ class Entry(Record):
     """Each file's size and modification time. If one has changed, the entry is not used."""
     hashes: dict[str, str]
     inputs: dict[str, str]
-    """The content of each step that it was made from, by that step's key."""
+    """The content hash of each input step's artifact, by that step's key."""
 
     @property
     def content(self) -> str:

@@ -44,7 +44,7 @@ def run_sweeper(config: DictConfig, task: Callable[..., object]) -> None:
 
 
 def new_launcher(config: DictConfig, task: Callable[[DictConfig], None]) -> Any:
-    """Gives it a stand-in for Hydra's loader, which threads cannot share and nodes do not need."""
+    """Creates the configured launcher, with a stub loader, since Hydra's is not thread-safe."""
     own = copy.deepcopy(config)
     loader: Any = SimpleNamespace(load_sweep_config=lambda *_: copy.deepcopy(own))
     return Plugins.instance().instantiate_launcher(HydraContext(loader, Callbacks(own)), task, own)

@@ -43,7 +43,7 @@ class Launcher:
                 ) from None
 
     def run(self, task: Callable[[DictConfig], None]) -> None:
-        """Waits for it. Raises what it raised, or what the launcher says of its worker."""
+        """Runs `task` on a node and waits. Raises its error, or the launcher's if the node died."""
         (ended,) = self._instance(task).launch([[]], 0)
         _ = ended.return_value
 

@@ -126,7 +126,7 @@ def _register_groups() -> None:
 
 
 def _register_experiment(path: Path, name: str, overridden: Collection[str] = ()) -> None:
-    """Hydra merges a file's values last, so one that names a group becomes a default instead."""
+    """Registers an experiment file. A key that names a group moves to its defaults list."""
     try:
         content = OmegaConf.to_container(OmegaConf.load(path))
     except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:

@@ -26,9 +26,8 @@ class Catalog:
         return self._once(lambda: scope.task(source, model, dataset), model, dataset, scope)
 
     def scored(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
-        if not scope_of(manifest).serves:
-            return None
-        return self._examples(self.task(manifest), manifest.dataset, shapes)
+        task, is_scored = self.task(manifest), scope_of(manifest).serves
+        return self._examples(task, manifest.dataset, shapes) if is_scored else None
 
     def held_out(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
         """The calibration examples. Their labels are not read."""

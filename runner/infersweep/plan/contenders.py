@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from infersweep.backend import Backend, backend_for, installed_backends, is_lossy
+from infersweep.backend.recipes import AUTO
 from infersweep.base.hardware import Cpu
 from infersweep.bench.scopes import scope_of
 from infersweep.errors import InputError
@@ -24,7 +25,9 @@ def contenders(manifest: Manifest, task: Task, cpu: Cpu | None) -> list[Manifest
         own = manifest.replace(backend=BackendChoice(name=name), contenders=False)
         backend = backend_for(own)
         target = backend.target(own)
-        if backend.libraries and not (refusal(own, task.source, target) or target.missing("")):
+        if backend.libraries and not (
+            refusal(own, task.source, target) or target.missing((), None)
+        ):
             found += _variants(own, backend, cpu)
     return found or [manifest.replace(contenders=False)]  # that job's row says what is missing
 
@@ -40,7 +43,7 @@ def _variants(plain: Manifest, backend: Backend, cpu: Cpu | None) -> Iterator[Ma
     recipes = map(backend.recipe, backend.offers("quantization"))
     usable = (one for one in recipes if one.rank and (plain.calibration.path or not one.calibrated))
     if best := max(usable, key=lambda recipe: recipe.rank, default=None):
-        budget = plain.quantization.budget if best.variations else None
+        budget = plain.quantization.budget if best.name == AUTO.name else None
         yield plain.replace(quantization=plain.quantization.replace(name=best.name, budget=budget))
     if "bf16" in backend.offers("precision") and (not cpu or cpu.computes_in("bf16")):
         yield plain.replace(precision="bf16")

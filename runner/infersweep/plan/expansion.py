@@ -32,7 +32,7 @@ def plan(
 ) -> list[Job]:
     """Checks every input. Each baseline comes before the jobs that it serves.
 
-    Jobs that will run `elsewhere` owe nothing to this machine's hardware.
+    With `elsewhere`, the jobs go to a cluster, so this machine's CPU and threads are ignored.
     """
     searched, catalog, cpu = searched or {}, Catalog(), None if elsewhere else this_cpu()
     manifests = manifests if elsewhere else list(map(with_threads, manifests))
@@ -82,9 +82,10 @@ def _variants(
     if manifest.contenders and not manifest.dynamic_dims:
         manifest = manifest.replace(dynamic_dims=scope_of(manifest).contender_dims(task, timed[0]))
         gears = task.gears(requested, manifest.dynamic_dims)
-    baseline = manifest.baseline or _usual_baseline(manifest, task)
+    usual = _usual_baseline(manifest, task)  # it also refuses an unknown device
+    manifest = manifest.replace(baseline=manifest.baseline or usual)
     for shapes in timed:
-        own = manifest.replace(input_shape=format_shapes(shapes), baseline=baseline)
+        own = manifest.replace(input_shape=format_shapes(shapes))
         for variant in contenders(own, task, cpu) if own.contenders else [own]:
             yield variant, shapes, tuple(gears)
 
@@ -106,7 +107,8 @@ def _with_peers(manifest: Manifest) -> list[Manifest]:
     if backend.environment and manifest.baseline == choice.name:  # our interpreter cannot run it
         baseline = baseline.replace(backend=baseline.backend.replace(python=choice.python))
     rewrites = recipe_of(manifest).starts_from
-    if manifest.optimization == "none" != rewrites:  # int8 must not get the credit for the rewrites
+    # The rewrites get a job of their own, so that int8 does not get the credit for them.
+    if manifest.optimization == "none" != rewrites and rewrites in backend.offers("optimization"):
         manifest = manifest.replace(optimization=rewrites)
         return [baseline, manifest.replace(quantization=Quantization()), manifest]
     return [baseline, manifest]

@@ -26,7 +26,7 @@ from infersweep.tasks.base import Examples, Task
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Its fields fit any machine. Its properties read the model, the data and the hardware."""
+    """The fields hold on any machine, so it can go to a node. Properties are computed there."""
 
     name: str
     baseline: str
@@ -114,7 +114,7 @@ class Job:
 
     @property
     def lossy(self) -> bool:
-        """Any variant of a file that is already int8 or fp16 is: runtimes round it differently."""
+        """Whether it may change answers. Any variant of a file that is already int8 or fp16 may."""
         manifest, header = self.manifest, self.request.source.header
         is_plain = manifest == manifest.plain(manifest.reference["onnx"]).replace(device="cpu")
         return is_lossy(manifest) or bool(header and header.reduced_precision and not is_plain)

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
 
 from infersweep.base.digests import digest
 from infersweep.base.files import expanded
@@ -99,8 +98,7 @@ def options_of(manifest: Manifest) -> dict[str, str]:
 
 
 def _settings(manifest: Manifest) -> dict[str, str]:
-    unsaid: Any = set(PLACES)
-    unsaid |= set() if manifest.tuning.wanted else {"tuning"}
+    unsaid = PLACES if manifest.tuning.wanted else PLACES | {"tuning"}
     values = flatten(manifest.model_dump(mode="json", exclude=unsaid))
     is_quantized = manifest.quantization.name != "none"
     unset = dict.fromkeys(keys_of(Quantization, "quantization.") if is_quantized else (), "")

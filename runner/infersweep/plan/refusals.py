@@ -18,7 +18,7 @@ def plan_build(request: Request) -> Step:
     last = backend.plan(request)
     if manifest.device == "cuda" and not target.gpu:
         raise UnsupportedError("CUDA finds no GPU on this machine. Use device=cpu.")
-    if reason := target.missing(backend.install_advice):
+    if reason := target.missing(backend.libraries, backend.extra):
         raise UnsupportedError(reason)
     for step in last.chain():
         if reason := target.refusal(pipeline=False, profile=False, search=step.search):

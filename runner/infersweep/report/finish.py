@@ -41,7 +41,7 @@ class Tracked(NamedTuple):
 
 
 def check_store(store: Mlflow, workers: Workers) -> str:
-    """Raises InputError if the sweep could never be logged. A store that is down may come back."""
+    """Says why the store is unreachable, if it is. Raises InputError if logging can never work."""
     call = Call.of("mlflow", mlflow_store.check_experiment, store=store)
     return _ask(call, workers, _SECONDS_TO_CHECK).error
 

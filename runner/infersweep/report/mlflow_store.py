@@ -65,7 +65,7 @@ def _create_whole(uri: str) -> None:
 
 
 def check_experiment(store: Mlflow) -> list[str]:
-    """Logs no models, and so gives no addresses."""
+    """Checks that the experiment can be opened. It returns a list only to match `log_sweep`."""
     # A server that does not answer must not hold up the jobs.
     os.environ.update(MLFLOW_HTTP_REQUEST_TIMEOUT="10", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
     open_experiment(store)

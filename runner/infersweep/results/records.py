@@ -102,7 +102,7 @@ class Result(Record):
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, stored: Any) -> Any:
-        """Format 1 left it to the reader to infer two facts from the scope's name."""
+        """Upgrades format 1, by deriving `serves` and `scoring.padded` from the scope."""
         if isinstance(stored, dict) and stored.get("format_version") == 1:
             scope, scoring = stored["cohort"]["scope"], stored.get("scoring")
             scoring = scoring and scoring | {"padded": scoring["padded"] and scope == "model"}

@@ -3,10 +3,11 @@
 import builtins
 import sys
 from functools import cache
-from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
+from uuid import uuid4
 
 from .tensors import Session
 
@@ -19,21 +20,22 @@ def device_keywords(device: str) -> dict[str, str]:
 
 
 def load_session(session: str, artifact: Path, threads: int, device: str) -> Session:
-    """`session` is `module:Class`."""
-    if session.startswith(f"{__package__}.session:"):
-        _import_exported_module()
-    loaded: Session = resolve_name(session)(artifact, threads, **device_keywords(device))
-    return loaded
+    """`session` is `module:Class`, or `FILE.py:Class` in an export."""
+    file, _, name = session.rpartition(":")
+    module = _run_file(file, Path(file).read_bytes()) if file.endswith(".py") else None
+    kind = getattr(module, name) if module else resolve_name(session)
+    return cast(Session, kind(artifact, threads, **device_keywords(device)))
 
 
 @cache
-def _import_exported_module() -> None:
+def _run_file(file: str, source: bytes) -> ModuleType:
     """Plugins import from `infersweep.serving`. In an export, that name must mean this package."""
 
-    def redirected_import(name: str, *more: Any, **options: Any) -> Any:
+    def own_import(name: str, *more: Any, **options: Any) -> Any:
         return __import__(name.replace("infersweep.serving", str(__package__)), *more, **options)
 
-    spec: Any = find_spec(f"{__package__}.session")
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    vars(module)["__builtins__"] = vars(builtins) | {"__import__": redirected_import}
-    spec.loader.exec_module(module)
+    module = ModuleType(f"{__package__}.session_{uuid4().hex}")  # a process may load several
+    vars(module).update(__file__=file, __builtins__=vars(builtins) | {"__import__": own_import})
+    sys.modules[module.__name__] = module
+    exec(compile(source, file, "exec"), vars(module))
+    return module

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .host import hiding, require_cpu, usable_cpus
-from .loading import EXPORTED_CLASS, load_session
+from .loading import EXPORTED_CLASS, EXPORTED_MODULE, load_session
 from .pipeline import Pipeline, Setup
 from .remote import RemoteSession
 from .tensors import Arrays, RefusedError, Session, feed_for, format_shape, read_arrays
@@ -85,11 +85,11 @@ class Predictor:
         return pipeline.present(prediction)
 
 
-def load_export(hide_torch: bool = False) -> Predictor:
-    """Opens the export that holds this file. Refuses a CPU on which it would crash or be wrong."""
-    here = Path(__file__).parent
-    session = f"{__package__}.session:{(here / EXPORTED_CLASS).read_text(encoding='utf-8')}"
-    return Predictor(session, here.parent, here.parent, hide_torch)
+def load_export(folder: Path, hide_torch: bool = False) -> Predictor:
+    """Opens an export with its own copy of the backend's session."""
+    code = folder.absolute() / "serving"
+    session = f"{code / EXPORTED_MODULE}:{(code / EXPORTED_CLASS).read_text(encoding='utf-8')}"
+    return Predictor(session, folder, folder, hide_torch)
 
 
 class _LockedSession:

@@ -51,4 +51,4 @@ def _load_pyfunc(export: str) -> _Model:
     # Each export has its own `serving`, and one process may load several.
     package = ModuleType(f"infersweep_export_{uuid4().hex}")
     package.__path__, sys.modules[package.__name__] = [str(Path(export, "serving"))], package
-    return _Model(import_module(f"{package.__name__}.predictor").load_export())
+    return _Model(import_module(f"{package.__name__}.predictor").load_export(Path(export)))

@@ -23,9 +23,10 @@ class RemoteError(OSError):
 class RemoteWorker:
     def __init__(self, python: str, entry: str) -> None:
         """`entry` is `module:name`. The worker imports that module's file, but not its package."""
-        module, _, name = entry.partition(":")
+        module, _, name = entry.rpartition(":")
+        file = module if module.endswith(".py") else getattr(find_spec(module), "origin", "")
         self._process = process = subprocess.Popen(
-            [python, remote_worker.__file__, getattr(find_spec(module), "origin", ""), name],
+            [python, remote_worker.__file__, file, name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

@@ -1,4 +1,4 @@
-"""Tunes malloc for builds. They copy weights often, and fresh pages make that mostly faults."""
+"""Tunes malloc for builds. They copy weights often, and would mostly wait on page faults."""
 
 import ctypes
 import mmap

@@ -58,7 +58,7 @@ class Scope:
     def check(
         self, out: Path, run: Run, task: Task, shapes: Shapes, outputs: list[Arrays], fixed: bool
     ) -> Curves:
-        """Follows the samples that gave `outputs`. A `fixed` artifact takes no other shapes.
+        """Runs more checks after the samples. `fixed` says that the artifact takes only `shapes`.
 
         It records what padding does to the outputs, and whether they vary from call to call.
         """
