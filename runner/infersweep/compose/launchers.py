@@ -3,10 +3,12 @@
 Given several jobs at once, a launcher stops at the first dead worker and loses track of the rest.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
@@ -35,7 +37,9 @@ class Launcher:
         self.at_once: int = 1 if is_local else settings.get("array_parallelism", _MOST_AT_ONCE)
         if "ray" in settings:
             try:
-                self._instance(print).launch([], 0)  # connects, which only one thread may do
+                # Connects, which only one thread may do. The sweep has not claimed its folder yet.
+                OmegaConf.update(first := copy.deepcopy(config), "hydra.sweep.dir", gettempdir())
+                new_launcher(first, print).launch([], 0)
             except ConnectionError:
                 raise InputError(
                     "Found no Ray cluster. Start one, as with `ray start --head`, or name it in "
@@ -44,12 +48,9 @@ class Launcher:
 
     def run(self, task: Callable[[DictConfig], None]) -> None:
         """Runs `task` on a node and waits. Raises its error, or the launcher's if the node died."""
-        (ended,) = self._instance(task).launch([[]], 0)
-        _ = ended.return_value
-
-    def _instance(self, task: Callable[[DictConfig], None]) -> Any:
         with self._lock:
-            return new_launcher(self._config, task)
+            launcher = new_launcher(self._config, task)
+        _ = launcher.launch([[]], 0)[0].return_value
 
 
 @contextmanager
