@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from transformers.models.auto import modeling_auto  # slow, so the fork server i
 from infersweep.serving.tensors import Arrays, RefusedError, TensorSpec
 
 LOADING, INT8_WEIGHTS = "loading.json", "int8.safetensors"
+# Transformers patches torch.nn.Module while it loads, so two loads at once corrupt each other. Each
+# export has its own copy of this file, so the lock is kept where all the copies find it.
+_LOADING_LOCK = vars(torch).setdefault("_infersweep_loading", threading.Lock())
 
 
 def _auto_class(loading: dict[str, Any]) -> Any:
@@ -85,7 +89,8 @@ class PyTorchSession:
             # TF32 has 10 mantissa bits. Convolutions default to it, as do matmuls in some
             # containers.
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        self.model = model = load_model(folder).to(device)
+        with _LOADING_LOCK:
+            self.model = model = load_model(folder).to(device)
         self.dtype, self.device = model.dtype, model.device.type
         if model.main_input_name == "pixel_values":
             self.inputs = {"pixel_values": TensorSpec("float32")}
