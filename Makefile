@@ -6,7 +6,7 @@ CONDA ?= $(firstword $(shell for c in micromamba mamba conda; do command -v $$c;
 # Where the backends look for the interpreters that they need.
 ENVS := $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/infersweep
 
-.PHONY: demo sweep ui test test-real test-slow lint setup mindspore-env training-env
+.PHONY: demo sweep ui test test-real test-slow lint setup mindspore-env optimum-env training-env
 
 demo: setup
 	$(BIN)/infersweep -m experiment=demo $(ARGS)
@@ -23,7 +23,8 @@ ui: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-real: setup mindspore-env training-env
+test-real: setup mindspore-env optimum-env training-env
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[timm]'
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'real and not slow' $(ARGS)
 
 test-slow: setup mindspore-env
@@ -41,9 +42,9 @@ mindspore-env:
 		--prefix "$(ENVS)/mindspore" --override-channels --channel conda-forge python=3.7 pip
 	"$(ENVS)/mindspore/bin/python" -m pip install --quiet --requirement environments/mindspore.txt
 
-training-env:
-	$(PYTHON) -m venv "$(ENVS)/training"
-	"$(ENVS)/training/bin/python" -m pip install --quiet --requirement environments/training.txt
+optimum-env training-env: %-env:
+	$(PYTHON) -m venv "$(ENVS)/$*"
+	"$(ENVS)/$*/bin/python" -m pip install --quiet --requirement environments/$*.txt
 
 setup: .venv/installed
 

@@ -89,7 +89,7 @@ def backends() -> None:
 def scoring() -> None:
     from infersweep.bench.sessions import score
     from infersweep.manifest import Dataset, Model
-    from infersweep.model.source import resolve_source
+    from infersweep.model.resolution import resolve_source
     from infersweep.tasks import task_for
     from infersweep_onnxruntime.session import OnnxRuntimeSession
 

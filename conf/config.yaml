@@ -11,7 +11,7 @@ defaults:
   - override hydra/job_logging: none
 
 model:
-  source: null              # a Hub id, a checkpoint folder, an .onnx file, or hf://OWNER/NAME/FILE.onnx
+  source: null              # a Hub id, a checkpoint or adapter folder, an .onnx or .pt2 file, or hf://OWNER/NAME/FILE.onnx
   name: null                # the model's name in results; default: from the source
   task: null                # default: from the checkpoint's architecture
   revision: null            # a Hub branch, tag or commit
@@ -22,11 +22,17 @@ model:
     size: null              # 224 or [height, width], where the model leaves it open
     channels: null          # 1 or 3, where the model leaves it open
     crop: null              # keep this share of the shorter side, such as 0.875; default: stretch
-    pad: false              # fit the whole image, and fill the rest with black
+    pad: false              # fit the whole image, and fill the rest
+    fill: 0                 # the grey that `pad` fills with, from 0 to 255; YOLO models use 114
+    centered: true          # false makes `pad` put the image at the top left, as YOLOX expects
     interpolation: bilinear # nearest, bilinear, bicubic or lanczos
     bgr: false              # BGR channel order, as in OpenCV
     mean: null              # subtracted from pixels that run from 0 to 1; one value, or one per channel
     std: null               # divides the pixels after `mean` is subtracted
+  prompts:                  # prefixes for retrieval; default: the model's own
+    query: null             # put before each query, such as 'query: '
+    document: null          # put before each document, such as 'passage: '
+  inputs: null              # an .npz of example inputs for a model with no task; checked and timed, not scored
 
 backend:
   python: null              # another interpreter to run the model in; default: the backend's own
@@ -52,9 +58,10 @@ tuning:                     # for backends that search, such as tvm; the others 
   records: null             # a tuning.jsonl to apply and continue from; it is never changed
   seed: 0                   # the search's random seed
 
+exporter: torch             # how a checkpoint becomes ONNX: torch, or optimum after `make optimum-env`
 precision: null             # fp32 (the default), fp16 or bf16; inputs and outputs stay fp32
 device: cpu                 # cpu, cuda, or a backend's own, such as ascend
-input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: the task's
+input_shape: null           # 1x128, data:1x3x224x224 or 'a:1,3;b:1,8'; default: from the data, else the task's
 dynamic_dims: null          # the shapes (gears) that one artifact serves: [1,2,3] or [[1,64],[1,128]]
 
 dataset:
@@ -77,7 +84,7 @@ calibration:                # examples for static_int8 and auto; their labels ar
 
 baseline: null              # the backend whose plain run is 1.0x and 100%; default: the reference
 reference:                  # the backend whose outputs define "right", by kind of source
-  checkpoint: pytorch       # for a Hub id or a checkpoint folder
+  checkpoint: pytorch       # for a Hub id, a checkpoint or adapter folder, or a .pt2
   onnx: onnxruntime         # for an .onnx file
 
 goal:

@@ -47,6 +47,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def brought(tmp_path_factory, models):
+    """A folder with an adapter, a .pt2, a detector and more, each with its library's answers."""
+    folder = tmp_path_factory.mktemp("brought")
+    subprocess.run([sys.executable, "-m", "support.brought", folder, models], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def cache_dir(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 

@@ -36,7 +36,7 @@ def optimize(out: Path, *, model: Path, level: str, source: Source, cpu: Cpu | N
     without = ["ConstantSharing", *(_EARLY_FUSIONS if level != "O1" else ())]
     graph = portable(model / MODEL, _RUNTIME_LEVELS[level if cpu else "O1"], without)
     if level != "O1" and any(node.op_type == "Softmax" for node in graph.graph.node):
-        family = "vit" if source.task == "image-classification" else "bert"
+        family = "vit" if source.task.startswith("image-") else "bert"
         options = FusionOptions(family)
         options.enable_embed_layer_norm = False
         options.enable_gelu_approximation = level == "O3"

@@ -21,7 +21,7 @@ class OnnxRuntimeTraining(Backend):
         exported = PyTorch().step(
             f"{__name__}.export:export",
             {"model": checkpoint(request), "shape": request.shapes["input_ids"]},
-            code=("infersweep_pytorch",),
+            code=("infersweep_pytorch", "infersweep_onnx"),
         )
         arguments = {"model": exported, "adamw": ADAMW}
         return self.guest_step(request, f"{__name__}.runtime:add_gradients", arguments)

@@ -8,7 +8,8 @@ import torch
 
 from infersweep.errors import UnsupportedError
 from infersweep.serving.tensors import Shape
-from infersweep_pytorch.session import PyTorchSession
+from infersweep_onnx.export import use_plain_masks
+from infersweep_pytorch.session import Checkpoint, load_model
 
 _OPSET = 14  # ONNX Runtime cannot differentiate opset 17's LayerNormalization
 _MOST_BYTES = 2**31
@@ -16,7 +17,8 @@ _MOST_BYTES = 2**31
 
 def export(out: Path, *, model: Path, shape: Shape) -> None:
     """Exports a fixed shape: with dynamic axes, ONNX Runtime's gradients miss broadcasts."""
-    session = PyTorchSession(model, torch.get_num_threads())
+    use_plain_masks()
+    session = Checkpoint(load_model(model, attn_implementation="eager"), "text-classification")
     parameters, names = dict(session.model.named_parameters()), list(session.inputs)
     if sum(weights.nbytes for weights in parameters.values()) >= _MOST_BYTES:
         raise UnsupportedError("ONNX Runtime's training checkpoint holds under 2 GB of weights.")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from infersweep.backend import Backend, Request
+from infersweep.backend import Backend, Request, Source
 from infersweep.backend.recipes import DYNAMIC_INT8
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
@@ -22,6 +22,13 @@ class _Base(Backend):
         "device": ["cpu", "cuda"],
         "measure.scope": ["model", "pipeline", "training_step"],
     }
+
+    def runtime_for(self, source: Source) -> tuple[str, ...]:
+        config = source.config
+        backbone = (config.get("backbone_config") or {}).get("model_type")
+        by_name = not backbone and config.get("backbone") and config.get("use_timm_backbone", True)
+        uses_timm = "pretrained_cfg" in config or backbone == "timm_backbone" or by_name
+        return ("timm", "torchvision") if uses_timm and not source.header else ()
 
 
 class _Training(_Base):
@@ -49,6 +56,8 @@ class PyTorch(_Base):
             checkpoint(request),
             (manifest.precision, manifest.optimization, manifest.device),
         )
+        if request.source.header and (quantization.name, manifest.precision) != ("none", "fp32"):
+            raise UnsupportedError("pytorch runs a .pt2 only as it is. Try backend=onnxruntime.")
         if quantization.name != "none":
             if setting != ("fp32", "none", "cpu"):
                 raise UnsupportedError(
@@ -66,9 +75,19 @@ class PyTorch(_Base):
 
 
 def checkpoint(request: Request) -> Step:
-    """The checkpoint's files, plus a seeded classifier head if training needs one."""
-    model = PyTorch().step("infersweep_pytorch.build:gather", {"source": request.source})
+    """The checkpoint's files, with an adapter merged, and a seeded head if training needs one."""
+    source, backend = request.source, PyTorch()
+    model = backend.step("infersweep_pytorch.build:gather", {"source": source.base or source})
+    model = replace(model, code=("infersweep",))
+    if more := backend.runtime_for(source):
+        model = replace(model, libraries=(*model.libraries, *more), extra="timm")
+    if source.base:
+        libraries, arguments = (*model.libraries, "peft"), {"model": model, "source": source}
+        model = Step(
+            "infersweep_pytorch.adapters:merge", arguments, backend.worker, libraries, "peft"
+        )
     if classes := request.task.new_head_classes:
-        arguments = {"model": model, "classes": classes}
-        return PyTorch().step("infersweep_pytorch.build:add_head", arguments)
+        return backend.step(
+            "infersweep_pytorch.build:add_head", {"model": model, "classes": classes}
+        )
     return model

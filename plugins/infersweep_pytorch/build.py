@@ -18,9 +18,7 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 def gather(out: Path, *, source: Source) -> None:
-    """Copies the files rather than linking them, since the user may overwrite them in place."""
-    for file in source.files:
-        shutil.copyfile(file, out / file.name)
+    source.copy_to(out)
     loading = {
         "task": source.task,
         "auto_class": source.auto_class,
@@ -73,7 +71,7 @@ def mark_compiled(out: Path, *, model: Path) -> Facts:
 
 
 def _copy_metadata(out: Path, model: Path, **changes: object) -> None:
-    for file in (model / "config.json", *model.glob("*.py")):
+    for file in (*model.glob("config.json"), *model.glob("*.py")):
         (out / file.name).unlink(missing_ok=True)
         shutil.copyfile(file, out / file.name)
     (out / LOADING).unlink(missing_ok=True)  # it may be a link to the input artifact's file

@@ -16,9 +16,13 @@ if TYPE_CHECKING:  # each function imports what it needs, which keeps the comman
 __all__ = ["InputError", "inspect", "load", "sweep"]
 
 
-def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
+def sweep(
+    overrides: Sequence[str] = (), model: object = None, inputs: object = None
+) -> "pandas.DataFrame":
     """Runs what `infersweep OVERRIDES` runs, and gives the rows of results.csv.
 
+    `model` is a torch.nn.Module to sweep in place of model.source, and `inputs` its example: a
+    tensor, a tuple of arguments, or a dict of them by name.
     The frame's `attrs` hold the sweep's `output_dir`, its `advice` and its `mlflow_models`.
     """
     import warnings
@@ -30,7 +34,14 @@ def sweep(overrides: Sequence[str]) -> "pandas.DataFrame":
 
     if isinstance(overrides, str):
         raise InputError("Give a list of overrides, as in sweep(['model=minilm', 'backend=tvm']).")
-    outcome = run_sweep([word for word in overrides if word not in ("-m", "--multirun")])
+    words = [word for word in overrides if word not in ("-m", "--multirun")]
+    if model is None and inputs is None:
+        outcome = run_sweep(words)
+    else:
+        from infersweep.cli.modules import naming
+
+        with naming(model, inputs, words) as own:
+            outcome = run_sweep([*own, *words])
     if outcome.interrupted:
         raise KeyboardInterrupt
     if outcome.tracking_error:

@@ -68,6 +68,8 @@ class ImageSettings(Record):
     channels: Literal[1, 3] | None = None
     crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
     pad: bool = False
+    fill: Annotated[int, Field(ge=0, le=255)] = 0
+    centered: bool = True
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     bgr: bool = False
     mean: Several[float] | None = None
@@ -85,6 +87,11 @@ class ImageSettings(Record):
         return self
 
 
+class Prompts(Record):
+    query: str | None = None
+    document: str | None = None
+
+
 class Model(Record):
     source: str | None = None
     name: str | None = None
@@ -94,6 +101,8 @@ class Model(Record):
     labels: tuple[str, ...] | str | None = None
     tokenizer: str | None = None
     image: ImageSettings = ImageSettings()
+    prompts: Prompts = Prompts()
+    inputs: UserPath | None = None
 
 
 class BackendChoice(Record):
@@ -217,6 +226,7 @@ class Report(Record):
 class Manifest(Record):
     model: Model
     backend: BackendChoice
+    exporter: Literal["torch", "optimum"] = "torch"
     optimization: Literal["none", "O1", "O2", "O3", "all", "exact", "compile"]
     quantization: Quantization
     precision: Literal["fp32", "fp16", "bf16"] = "fp32"
@@ -265,6 +275,7 @@ class Manifest(Record):
         """The same model, shape and data on `backend`, with nothing done to the model."""
         return self.replace(
             backend=BackendChoice(name=backend),
+            exporter="torch",
             optimization="none",
             quantization=Quantization(),
             precision="fp32",
@@ -312,7 +323,7 @@ def validate(kind: type[R], values: object, prefix: str = "") -> R:
         return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        depth = 3 if problem["loc"][:2] == ("model", "image") else 2
+        depth = 3 if problem["loc"][:2] in (("model", "image"), ("model", "prompts")) else 2
         key = prefix + ".".join(map(str, problem["loc"][:depth]))
         if problem["type"] == "extra_forbidden":
             raise unknown_key(key) from None

@@ -19,7 +19,7 @@ from infersweep.serving.predictor import DESCRIPTION, OTHER_PYTHON, Predictor
 _RUN = '''\
 """Runs the model in this folder. Install what it needs: pip install -r requirements.txt
 
-python run.py INPUT [--context TEXT] [--output FILE.npz]
+python run.py INPUT [--context TEXT] [--role query|document] [--output FILE.npz]
 From Python: `predict = run.load()`, then `predict(INPUT)`.
 """
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from infersweep.serving.host import import_torchvision
+
 _GRAPH = """<ir_version: 8, opset_import: ["": 17]>
 net (float[N, 3, 16, 16] image, float[N, 8] bias) => (float[N, 8] scores, float[N, 16] features) {
     convolved = Conv<pads = [1, 1, 1, 1], kernel_shape = [3, 3]>(image, kernel)
@@ -55,11 +57,15 @@ def _save_checkpoint(folder: Path, seed: int) -> None:
 
     transformers.set_seed(seed)
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *_WORDS]
-    (folder / "vocab.txt").write_text("\n".join(tokens))
-    transformers.BertTokenizerFast(str(folder / "vocab.txt")).save_pretrained(folder / "bert")
-    config = transformers.BertConfig(len(tokens), 32, 1, 2, 64, initializer_range=0.2)
+    tokenizer = transformers.BertTokenizer({token: number for number, token in enumerate(tokens)})
+    tokenizer.save_pretrained(folder / "bert")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": len(tokens)}
+    config = transformers.BertConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2
+    )
     transformers.BertForSequenceClassification(config).save_pretrained(folder / "bert")
 
 
 if __name__ == "__main__":
+    import_torchvision()
     _save_checkpoint(Path(sys.argv[1]), int(sys.argv[2]))

@@ -84,10 +84,11 @@ def test_moved_probability_predicts_the_loss_of_a_calibrated_model(noise):
 
 
 def test_best_tries_every_backend_in_one_cohort(manifests, models, tmp_path):
-    (tmp_path / "a.tsv").write_text("text\ngood")
+    (tmp_path / "a.tsv").write_text("text\n" + "good " * 50)
     (tmp_path / "b.tsv").write_text("text\nbad")
     overrides = (
         "experiment=best",
+        f"cache_dir={tmp_path}/cache",
         f"model.source={models}/classifier",
         f"dataset.path={tmp_path}/a.tsv",
     )

@@ -137,7 +137,7 @@ def test_jobs_that_do_not_differ_run_once_and_each_cohort_gets_a_baseline(manife
         (["model.source={}/dense.onnx", "input_shape=1x33"], r"x \[N, 32\]"),
         (["model.source={}/dense.onnx", "input_shape=z:1x32"], "no input z"),
         (["model.source={}/dense.onnx", "input_shape=999999999x32"], "the limit"),
-        (["model.source={}/vocab.txt"], "not an ONNX model"),
+        (["model.source={}/classifier/tokenizer.json"], "not an ONNX model"),
         (["model.source={}/absent.onnx"], "no file or folder"),
         (["model.source={}"], "name the file: model.source="),
         (["model.source={}/resnet", "baseline=pytorhc"], "Did you mean pytorch"),

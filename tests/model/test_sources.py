@@ -7,7 +7,7 @@ import pytest
 from infersweep.errors import InputError
 from infersweep.manifest import Model
 from infersweep.model import hub
-from infersweep.model.source import resolve_source
+from infersweep.model.resolution import resolve_source
 
 SEQ2SEQ = {"is_encoder_decoder": True}
 

@@ -129,7 +129,6 @@ def test_the_gpu_recipe_fuses_and_then_halves(for_cuda, models):
     folder = for_cuda(models / "classifier", "optimization=O3", "precision=fp16")
     nodes = onnx.load(folder / "model.onnx").graph.node
     fused = {node.op_type for node in nodes if node.domain}
-    assert {"SkipLayerNormalization", "FastGelu"} <= fused
-    assert fused <= {"Attention", "SkipLayerNormalization", "FastGelu"}
+    assert fused == {"Attention", "SkipLayerNormalization", "FastGelu"}
     feed = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], np.ones((1, 8), int))
     np.testing.assert_allclose(run(folder, feed), run(plain, feed), atol=0.05)

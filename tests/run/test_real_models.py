@@ -1,12 +1,12 @@
 """Published models on public data: the scores that other tools get must come out here too."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import infersweep
@@ -94,30 +94,56 @@ def test_the_model_zoos_reference_outputs(sweep, data, tmp_path, name):
                 np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
 
 
-OPTIMUM = """
-import sys
-from optimum.onnxruntime import AutoQuantizationConfig, ORTQuantizer
+def test_minilm_on_scifact(sweep, data):
+    given = f"dataset.path={data}/scifact-small", "baseline=onnxruntime"
+    results = sweep("experiment=retrieval", *given)
+    assert results["onnxruntime"].metrics["ndcg10"] == pytest.approx(0.8737, abs=0.003)
+    assert results["onnxruntime-dynamic_int8"].metrics.retention > 0.98
 
-quantizer = ORTQuantizer.from_pretrained(sys.argv[1], file_name="model.onnx")
-for name in sys.argv[2:]:
-    quantizer.quantize(getattr(AutoQuantizationConfig, name)(is_static=False), save_dir=name)
+
+def test_yolox_on_coco(sweep, data):
+    given = f"model.source={data}/onnx/yolox-nano/model.onnx", "backend=onnxruntime,openvino,tvm"
+    results = sweep("experiment=yolox", *given, f"dataset.path={data}/coco/instances_val2017.json")
+    assert [r.metrics["map"] for r in results.values()] == pytest.approx([0.294] * 3, abs=0.01)
+
+
+OWNERS = """
+import json, sys
+from infersweep.serving.host import import_torchvision
+
+import_torchvision()
+import timm, torch, transformers
+from PIL import Image
+
+image = Image.open(sys.argv[1])
+model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+pixels = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(image)
+embed = transformers.pipeline("image-feature-extraction", "facebook/dinov2-small", pool=True)
+detect = transformers.pipeline("object-detection", "facebook/detr-resnet-50")
+best = model(pixels[None]).softmax(1).max().item()
+print(json.dumps([best, embed(image)[0], detect(image, threshold=0.9)]))
 """
 
 
-def test_the_presets_compute_what_optimums_own_do(sweep, models, tmp_path):
-    presets = ["arm64", "avx2", "avx512", "avx512_vnni"]
-    sweep(f"model.source={models}/classifier", f"quantization=none,{','.join(presets)}")
-    export = tmp_path / "out/onnxruntime/convert"
-    (export / "config.json").write_bytes((models / "classifier/config.json").read_bytes())
-    subprocess.run([sys.executable, "-c", OPTIMUM, export, *presets], cwd=tmp_path, check=True)
-    ids = np.arange(5, 20)[None]
-    feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-    for name in presets:
-        ours, theirs = (
-            onnxruntime.InferenceSession(tmp_path / path).run(None, feed)
-            for path in (
-                f"out/onnxruntime-{name}/convert/model.onnx",
-                f"{name}/model_quantized.onnx",
-            )
-        )
-        np.testing.assert_array_equal(ours, theirs)
+def test_timm_dinov2_and_detr_answer_as_in_their_own_libraries(sweep, data, tmp_path):
+    photo = data / "coco/val2017/000000532481.jpg"
+    best, embedding, boxes = json.loads(
+        subprocess.check_output([sys.executable, "-c", OWNERS, photo])
+    )
+    (tmp_path / "photos").mkdir()
+    shutil.copy(photo, tmp_path / "photos")
+
+    def answers(name, *given):
+        where = f"dataset.path={tmp_path}/photos", "backend=onnxruntime,openvino,tvm"
+        results = sweep(*given, *where, "baseline=onnxruntime", folder=name)
+        assert [result.status for result in results.values()] == ["ok"] * 3
+        return [infersweep.load(tmp_path / name / job)(photo) for job in results]
+
+    for ours in answers("timm", "model.source=timm/resnet18.a1_in1k"):
+        assert ours[0]["score"] == pytest.approx(best, abs=1e-4)
+    for ours in answers("dino", "experiment=image_embeddings", "quantization=none"):
+        np.testing.assert_allclose(ours["embedding"], embedding, atol=0.05)
+    for ours in answers("detr", "experiment=detection", "quantization=none"):
+        for theirs in boxes:
+            same = ([*one["box"].values()] for one in ours if one["label"] == theirs["label"])
+            assert any(np.allclose(box, [*theirs["box"].values()], atol=2) for box in same)

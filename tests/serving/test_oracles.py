@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 import infersweep
+from infersweep.backend.targets import environment_python
 from support import oracles
 from support.oracles import LONG, PAIRS, QUESTIONS, TEXTS, TOKENIZERS
 from support.tasks import Recorder, load_task, pipeline_of
@@ -23,6 +24,9 @@ each_tokenizer = pytest.mark.parametrize("kind", TOKENIZERS)
 def owners(tmp_path_factory):
     folder = tmp_path_factory.mktemp("oracles")
     subprocess.run([sys.executable, oracles.__file__, folder], check=True)
+    subprocess.run(
+        [environment_python("optimum"), "-P", oracles.__file__, folder, "answers"], check=True
+    )
     return folder
 
 

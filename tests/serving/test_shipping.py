@@ -233,19 +233,6 @@ def test_a_reranker_is_graded_by_rank_and_its_export_gives_raw_scores(sweep, mod
     assert result.metrics["spearman"] == pytest.approx(spearmanr(scores, range(3)).statistic)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"architecture": "resnet18", "pretrained_cfg": {}}, "timm checkpoint. Export it"),
-        ({"architectures": ["Dinov2Model"], "image_size": 518}, "image model with no classifier"),
-    ],
-)
-def test_a_checkpoint_that_needs_an_export_says_so_at_once(tmp_path, config, message):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match=message):
-        infersweep.inspect(tmp_path)
-
-
 @pytest.mark.real
 def test_an_onnx_file_on_the_hub_is_named_and_found():
     with pytest.raises(InputError, match=r"model\.source=(hf://\S+/onnx/model\.onnx)") as refusal:

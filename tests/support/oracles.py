@@ -69,9 +69,22 @@ def _entities(model, tokenizer, strategy):
     return [[[entity[key] for key in keys] for entity in tag(text)] for text in TEXTS]
 
 
-def _answers(model, tokenizer):
-    from transformers import pipeline
+def _answers(folder):
+    """Only Transformers 4 has this pipeline, so it runs in Optimum's environment."""
+    import torch
+    from transformers import BertForQuestionAnswering, PreTrainedTokenizerFast, pipeline
 
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(folder / "tokenizer.json"),
+        model_input_names=[
+            "input_ids",
+            "attention_mask",
+            *["token_type_ids"] * ("wordpiece" in folder.name),
+        ],
+        **{key: settings[key] for key in ("cls_token", "pad_token", "model_max_length")},
+    )
+    model = BertForQuestionAnswering.from_pretrained(folder, dtype=torch.float32)
     ask = pipeline("question-answering", model, tokenizer=tokenizer, max_answer_len=30)
     return [
         # Its documentation says not to align to words in Chinese.
@@ -112,8 +125,7 @@ def _tiny(root, kind):
     model, folder = saved("tagger", hf.BertForTokenClassification, ["logits"], id2label=tags)
     yield folder, _entities(model, tokenizer, "first" if kind == "wordpiece" else "simple")
 
-    model, folder = saved("answerer", hf.BertForQuestionAnswering, ["start_logits", "end_logits"])
-    yield folder, _answers(model, tokenizer)
+    saved("answerer", hf.BertForQuestionAnswering, ["start_logits", "end_logits"])
 
     _, folder = saved("embedder", hf.BertModel, ["last_hidden_state"])
     prompts = {"prompts": {"own": "Represent This: "}, "default_prompt_name": "own"}
@@ -149,7 +161,14 @@ def _published(root):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     root = Path(sys.argv[1])
-    for cases in [*(_tiny(root, kind) for kind in TOKENIZERS), _published(root)]:
+    if sys.argv[2:] == ["answers"]:
+        groups = [[(folder, _answers(folder)) for folder in root.glob("*-answerer")]]
+    else:
+        from infersweep.serving.host import import_torchvision
+
+        import_torchvision()
+        groups = [*(_tiny(root, kind) for kind in TOKENIZERS), _published(root)]
+    for cases in groups:
         for folder, answers in cases:
             folder.mkdir(exist_ok=True)
             text = json.dumps(answers, default=lambda array: array.tolist())

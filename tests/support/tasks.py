@@ -4,7 +4,7 @@ import pkgutil
 import random
 
 from infersweep.manifest import Dataset, Model
-from infersweep.model.source import resolve_source
+from infersweep.model.resolution import resolve_source
 from infersweep.serving.host import hiding
 from infersweep.serving.tensors import TensorSpec
 from infersweep.tasks import task_for

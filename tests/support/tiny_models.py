@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from infersweep.serving.host import import_torchvision
+
 WORDS = "good bad film plot the a is was not very dull fine who what where lives in paris rome"
 
 
@@ -40,8 +42,7 @@ def _save_checkpoints(folder):
 
     torch.manual_seed(0)
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS.split()]
-    (folder / "vocab.txt").write_text("\n".join(tokens))
-    tokenizer = hf.BertTokenizerFast(str(folder / "vocab.txt"))
+    tokenizer = hf.BertTokenizer({token: number for number, token in enumerate(tokens)})
     bert = hf.BertConfig(
         vocab_size=len(tokens),
         hidden_size=32,
@@ -64,7 +65,7 @@ def _save_checkpoints(folder):
     ranker = hf.BertConfig(
         **bert.to_diff_dict() | {"id2label": {0: "score"}, "label2id": None} | raw
     )
-    images = hf.ConvNextImageProcessor(size={"shortest_edge": 32})
+    images = hf.ConvNextImageProcessorPil(size={"shortest_edge": 32})
     for name, model, preprocessor in [
         ("classifier", hf.BertForSequenceClassification(bert), tokenizer),
         ("answerer", hf.BertForQuestionAnswering(bert), tokenizer),
@@ -78,4 +79,5 @@ def _save_checkpoints(folder):
 
 
 if __name__ == "__main__":
+    import_torchvision()
     _save_checkpoints(Path(sys.argv[1]))

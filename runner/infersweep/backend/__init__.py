@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import ConfigDict
 
 from infersweep.backend.recipes import STANDARD, Recipe
-from infersweep.backend.targets import Target, in_other_python
+from infersweep.backend.targets import Target, environment_python, in_other_python, versions_in
 from infersweep.base.digests import library_version
 from infersweep.base.gpu import this_gpu
 from infersweep.base.hardware import Cpu, this_cpu
@@ -118,6 +118,14 @@ class Backend(ABC):
     def runtime_on(self, device: str) -> tuple[str, ...]:
         return self.runtime or self.libraries
 
+    def runtime_for(self, source: Source) -> tuple[str, ...]:
+        """More libraries that its session needs for this model. Its steps must name them too."""
+        return ()
+
+    def exports(self, source: Source) -> bool:
+        """Whether it gets this model through `exporter`, as a backend that reads ONNX does."""
+        return source.kind == "checkpoint" and "onnx" in self.offers("source")
+
     @property
     def install_advice(self) -> str:
         return install_advice(self.libraries, self.extra)
@@ -143,13 +151,32 @@ class Backend(ABC):
 
     def guest_step(self, request: Request, function: str, arguments: Mapping[str, Any]) -> Step:
         """A step that runs in its `environment`. The function gets its arguments through JSON."""
-        where = {"python": request.target.python, "versions": request.target.describe()}
-        own = {**where, "function": function, **arguments}
-        return Step("infersweep.backend.targets:run_step", own, self.worker, code=(function,))
+        target = request.target
+        return _step_in(target.python, target.describe(), self.worker, function, arguments)
 
     def step(self, function: str, arguments: Mapping[str, Any], **more: Any) -> Step:
         """A step that uses this backend's worker and libraries."""
         return Step(function, arguments, self.worker, self.libraries, self.extra, **more)
+
+
+def environment_step(
+    name: str, libraries: tuple[str, ...], function: str, arguments: Mapping[str, Any]
+) -> Step:
+    """A step that runs in the environment that `make NAME-env` installs, for any backend."""
+    python = environment_python(name)
+    _, versions = versions_in(python, libraries)
+    if missing := [library for library, version in versions.items() if not version]:
+        raise UnsupportedError(
+            f"{missing[0]} needs an environment of its own. Run `make {name}-env`."
+        )
+    return _step_in(python, versions, "data", function, arguments)
+
+
+def _step_in(
+    python: str | None, versions: object, worker: str, function: str, arguments: Mapping[str, Any]
+) -> Step:
+    own = {"python": python, "versions": versions, "function": function, **arguments}
+    return Step("infersweep.backend.targets:run_step", own, worker, code=(function,))
 
 
 PLAIN: Mapping[str, Sequence[str]] = {

@@ -118,17 +118,26 @@ class OtherPython(Target):
 
 def in_other_python(ours: Target, python: str | None, environment: str | None) -> Target:
     """The same target in `python`, or else in the named environment. With neither, it is `ours`."""
-    # `make NAME-env` puts it outside the checkout, so that any install finds it.
-    home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
-    if not (python := python or (environment and f"{home}/infersweep/{environment}/bin/python")):
+    if not (python := python or (environment and environment_python(environment))):
         return ours
-    try:
-        version, path = _introduce(python)
-        versions = {name: library_version(name, path) for name in (*ours.runtime, "numpy")}
-    except (OSError, ValueError, subprocess.SubprocessError):
-        version, versions = None, dict.fromkeys(ours.runtime)
+    version, versions = versions_in(python, ours.runtime)
     place = ours.session, ours.device, ours.cores, ours.cpu, ours.gpu, ours.runtime
     return OtherPython(*place, versions, python, version, environment)
+
+
+def environment_python(name: str) -> str:
+    """`make NAME-env` puts it outside the checkout, so that any install finds it."""
+    home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
+    return f"{home}/infersweep/{name}/bin/python"
+
+
+def versions_in(python: str, libraries: Sequence[str]) -> tuple[str | None, dict[str, str | None]]:
+    """The version of another Python, and of these libraries and NumPy there. None is missing."""
+    try:
+        version, path = _introduce(python)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None, dict.fromkeys(libraries)
+    return version, {name: library_version(name, path) for name in (*libraries, "numpy")}
 
 
 @cache

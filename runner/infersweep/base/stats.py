@@ -58,3 +58,16 @@ def retention(scores: Sequence[float], baseline: Sequence[float], lossy: bool) -
     unseen = 2 if lossy or not np.allclose(ours, theirs, rtol=0, atol=1e-3) else 0
     margin = ndtri(0.975) * np.sqrt(np.square(ours - ratio * theirs).sum() + unseen) / theirs.sum()
     return Interval(*map(float, (ratio, max(0, ratio - margin), ratio + margin)))
+
+
+def resampled_retention(
+    ours: float, baseline: float, resampled: Sequence[float], resampled_baseline: Sequence[float]
+) -> Interval | None:
+    """The ratio of two scores, with a percentile interval from paired bootstrap resamples."""
+    if baseline <= 0:
+        return None
+    pairs = zip(resampled, resampled_baseline, strict=True)
+    ratios = [own / theirs for own, theirs in pairs if theirs > 0]
+    low, high = np.quantile(ratios or [0], [0.025, 0.975])
+    ratio = ours / baseline
+    return Interval(ratio, min(ratio, float(low)), max(ratio, float(high)))

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean, median
 from typing import Any
 
 import numpy as np
 
 from infersweep.base import stats
 from infersweep.bench.recordings import VARIES, Paired, replay
-from infersweep.bench.sessions import GRADES, PREDICTIONS
+from infersweep.bench.sessions import GRADES, LENGTHS, PREDICTIONS
 from infersweep.errors import JobError, MismatchError, UnsupportedError
 from infersweep.manifest import Record
 from infersweep.results.measurements import Measurements
@@ -74,9 +73,8 @@ def against_baseline(
     """Gives the job's metrics, and saves how it was scored and which answers changed."""
     predictions, grades = _read(ours)
     metrics, weakest = dict(grades.metrics), ""
-    lengths = [prediction["length"] for prediction in predictions if prediction["length"]]
-    if lengths:
-        cut = fmean(prediction["truncated"] for prediction in predictions)
+    median_length, cut = json.loads((ours / LENGTHS).read_bytes())
+    if median_length:
         metrics |= Measurements(truncated=cut).model_dump()
     if baseline:
         their_predictions, their_grades = _read(baseline)
@@ -85,7 +83,8 @@ def against_baseline(
             if their_grades.metrics[name]:
                 metrics[f"{name}_retention"] = value / their_grades.metrics[name]
         mine, theirs = ([p["answer"] for p in side] for side in (predictions, their_predictions))
-        agreement = task.agreement(Scored(mine, theirs, Paired(ours, baseline)))
+        details = [prediction["details"] for prediction in their_predictions]
+        agreement = task.agreement(Scored(mine, theirs, Paired(ours, baseline), details))
         metrics |= agreement.metrics
         if not examples.labels:
             grades = agreement
@@ -102,7 +101,7 @@ def against_baseline(
         examples=len(predictions),
         chance=grades.chance,
         variance=grades.variance,
-        median_length=median(lengths) if lengths else None,
+        median_length=median_length,
     )
     (out / SCORING).write_text(scoring.model_dump_json())
     return Facts(metrics=metrics)
@@ -116,6 +115,9 @@ def _read(scored: Path) -> tuple[list[dict[str, Any]], Grades]:
 def _retention(own: Grades, base: Grades, lossy: bool, most: float) -> tuple[str, Measurements]:
     """A job must keep every metric, so this gives the one that it keeps least of, and how much."""
     each = {n: stats.retention(scores, base.scores[n], lossy) for n, scores in own.scores.items()}
+    for name, values in own.resampled.items():
+        wholes = own.metrics[name], base.metrics[name]
+        each[name] = stats.resampled_retention(*wholes, values, base.resampled[name])
     if not (known := {name: interval for name, interval in each.items() if interval}):
         return "", Measurements()
     value, low, high = (min(most, *ends) for ends in zip(*known.values(), strict=True))
@@ -127,9 +129,9 @@ def _changed_answers(
     task: Task, examples: Examples, ours: list[Any], baseline: list[Any]
 ) -> Iterator[dict[str, Any]]:
     labels = examples.labels or [None] * len(ours)
-    rows = zip(examples.inputs, ours, baseline, labels, strict=True)
+    rows = zip(task.questions(examples), ours, baseline, labels, strict=True)
     for row, (example, mine, theirs, label) in enumerate(rows, 1):
-        if mine != theirs and task.answer_text(mine, example):
+        if task.differ(mine, theirs) and task.answer_text(mine, example):
             values = {"answer": mine, "baseline": theirs, "label": label}
             texts = {k: task.answer_text(v, example) for k, v in values.items() if v is not None}
             yield {"row": row, "input": task.input_text(example), **texts}

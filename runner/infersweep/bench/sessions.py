@@ -4,11 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from os import sched_setaffinity
 from pathlib import Path
 from pkgutil import resolve_name
-from statistics import median
+from statistics import fmean, median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ from infersweep.workers.isolation import report_progress
 
 PROFILED_SECONDS = 1
 PREDICTIONS, GRADES = "predictions.jsonl", "grades.json"
+LENGTHS = "lengths.json"
+"""The median length of the texts, and the share of them that were cut."""
 
 
 def probe(
@@ -63,30 +65,37 @@ def score(
     out: Path, artifact: Path, target: Target, task: Task, setup: Setup, examples: Examples
 ) -> Facts:
     """Saves a prediction and a grade for each example, and the outputs of those to be checked."""
-    session, reported = target.open(artifact), perf_counter()
+    session = target.open(artifact)
     opened, checked = task.open(setup), set(task.checked_numbers(examples))
     padded = opened.padding is not None and setup.gears[0][1] != ANY_SIZE
 
+    lengths, cut = list[int](), list[bool]()
+
     def predicted() -> Iterator[Prediction]:
+        reported = perf_counter()
         for number, rows in enumerate(opened.run(session, examples.inputs)):
             for _, outputs in rows if number in checked else ():
                 record(out, dict(zip(setup.outputs, outputs, strict=True)), padded)
-            yield opened.decode(rows)
+            prediction = opened.decode(rows)
+            lengths.extend([prediction.length] if prediction.length else ())
+            cut.append(prediction.truncated)
+            if perf_counter() - reported > 0.5:
+                report_progress("scoring", number + 1, len(examples.inputs))
+                reported = perf_counter()
+            yield prediction
 
-    predictions, remaining = list[Prediction](), predicted()
-    pin_threads(target.cores, lambda: predictions.extend(islice(remaining, 3)))
-    for prediction in remaining:
-        predictions.append(prediction)
-        if perf_counter() - reported > 0.5:
-            report_progress("scoring", len(predictions), len(examples.inputs))
-            reported = perf_counter()
+    first, remaining = list[Prediction](), predicted()
+    pin_threads(target.cores, lambda: first.extend(islice(remaining, 3)))
+    predictions = task.answers(chain(first, remaining), examples)
+    (out / LENGTHS).write_text(json.dumps([median(lengths), fmean(cut)] if lengths else [None, 0]))
     grades = task.grade(predictions, examples.labels) if examples.labels else Grades({}, {})
     with (out / PREDICTIONS).open("w", encoding="utf-8") as file:
         for index, prediction in enumerate(predictions):
             line = vars(prediction)
             if examples.labels:
-                own = grades.scores[task.main_metric][index]
-                line = line | {"label": examples.labels[index], "score": own}
+                line = line | {"label": examples.labels[index]}
+            if grades.scores:
+                line |= {"score": grades.scores[task.main_metric][index]}
             print(json.dumps(line), file=file)
     (out / GRADES).write_text(json.dumps(vars(grades)))
     return Facts()

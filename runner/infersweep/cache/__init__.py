@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from infersweep.base.digests import digest, hash_file
+from infersweep.base.digests import digest, digest_files, hash_file
 from infersweep.base.files import locked
 from infersweep.base.turns import OnWait, turn
 from infersweep.errors import InputError
@@ -17,7 +18,7 @@ from infersweep.manifest import Record
 from infersweep.steps import Artifact, Facts, Step
 from infersweep.workers.pool import Call, Reply
 
-STEPS, SEARCHES, RUNNING = "steps", "searches", "running"
+STEPS, SEARCHES, SOURCES, RUNNING = "steps", "searches", "sources", "running"
 _TURNS = "turns"
 Execute = Callable[[Call[Facts | None]], Reply[Facts | None]]
 
@@ -70,6 +71,19 @@ def build(step: Step, cache_dir: Path, execute: Execute, on_wait: OnWait | None 
 def search_folder(cache_dir: Path, *key: object) -> Path:
     """Where a search keeps its journal between runs. Pruning spares it while it is locked."""
     return cache_dir / SEARCHES / digest(key)
+
+
+def keep(cache_dir: Path, write: Callable[[Path], None]) -> Path:
+    """Keeps the files that `write` puts into a folder, under their content, until pruning."""
+    with in_use(cache_dir), TemporaryDirectory(dir=cache_dir / RUNNING) as scratch:
+        write(draft := Path(scratch))
+        home = cache_dir / SOURCES / digest_files(sorted(draft.iterdir()))
+        with locked(home):
+            for file in draft.iterdir():
+                if not (home / file.name).exists():  # another sweep may be reading it
+                    file.rename(home / file.name)
+            os.utime(home)
+    return home
 
 
 def is_built(step: Step, cache_dir: Path) -> bool:

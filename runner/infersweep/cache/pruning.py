@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infersweep.base.files import LOCK, locked
-from infersweep.cache import RUNNING, SEARCHES, STEPS, read_entry
+from infersweep.cache import RUNNING, SEARCHES, SOURCES, STEPS, read_entry
+
+_UNBUILT = {STEPS: "unfinished", SEARCHES: "search journal", SOURCES: "module from Python"}
+"""What to call an item that no step has finished, by its folder."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,10 @@ class Item:
 def items(cache_dir: Path) -> list[Item]:
     """The least recently used first."""
     found = []
-    for home in (*_ours(cache_dir / STEPS), *_ours(cache_dir / SEARCHES)):
+    for home in (home for kind in _UNBUILT for home in _ours(cache_dir / kind)):
         with suppress(FileNotFoundError):  # a build or another prune got there first
             entry = read_entry(home)
-            unmade = "search journal" if home.parent.name == SEARCHES else "unfinished"
+            unmade = _UNBUILT[home.parent.name]
             stats = [path.stat() for path in home.rglob("*") if path.is_file()]
             used = home.stat().st_mtime
             size = sum(stat.st_size for stat in stats)

@@ -20,7 +20,9 @@ _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12, "": 1e6}
 def inspect(words: Sequence[str]) -> int:
     """MODEL: its inputs, outputs, size and operators"""
     parser = ArgumentParser("infersweep inspect")
-    parser.add_argument("model", help="an .onnx file, a checkpoint folder or a Hub id")
+    parser.add_argument(
+        "model", help="an .onnx or .pt2 file, a checkpoint or adapter folder, or a Hub id"
+    )
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args(words)
 

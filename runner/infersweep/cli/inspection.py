@@ -4,9 +4,9 @@ import shlex
 from dataclasses import dataclass
 
 from infersweep.manifest import OPEN, Model
+from infersweep.model.resolution import resolve_source
 from infersweep.model.shapes import example_shapes, outline
-from infersweep.model.source import inferred_task, resolve_source
-from infersweep.model.task_kinds import TENSORS
+from infersweep.model.task_kinds import TENSORS, inferred_task
 from infersweep.serving.tensors import TensorSpec, format_shapes
 from infersweep.tasks import task_for
 
@@ -43,31 +43,33 @@ def inspect(name: str) -> Inspection:
     model = Model(source=name)
     source = resolve_source(model, with_weights=False)
     task, header = task_for(source, model), source.header
-    words = ["infersweep", f"model.source={_for_hydra(name)}"]
+    words = ["infersweep", f"model.source={for_hydra(name)}"]
     if not (header or inferred_task(source.config)):
         words.append(f"model.task={source.task}")
     has_texts = any(spec.dtype == "object" for spec in task.inputs.values())
     shapes = example_shapes(task.inputs, task.usual_shape)
+    is_open = any(OPEN in shape for shape in outline(task.inputs, {}, task.usual_shape).values())
     if needs_inputs := has_texts or bool(task.doubt(shapes)):
         words.append("dataset.path=inputs.npz")
-    elif any(OPEN in shape for shape in outline(task.inputs, {}, task.usual_shape).values()):
-        words.append(f"input_shape={_for_hydra(format_shapes(shapes))}")
+    elif is_open and not (header and header.example_shapes):
+        words.append(f"input_shape={for_hydra(format_shapes(shapes))}")
     saving = "It needs real inputs. Save one call's with numpy.savez('inputs.npz', NAME=array)."
-    words.append(f"backend={'' if header else 'pytorch,'}onnxruntime,tvm")
-    has_weights = header or any(file.suffix in (".safetensors", ".bin") for file in source.files)
+    words.append(f"backend={'pytorch,' * (source.kind == 'checkpoint')}onnxruntime,tvm")
+    files, weights = source.all_files, (source.base or source).files
+    has_weights = header or any(file.suffix in (".safetensors", ".bin") for file in weights)
     return Inspection(
         source=name,
         task=None if source.task == TENSORS else source.task,
         inputs=dict(header.inputs) if header else task.checkpoint_inputs(),
         outputs=dict(header.outputs) if header else task.checkpoint_outputs(),
         opset=header.opsets.get("ai.onnx") if header else None,
-        size_mb=sum(file.stat().st_size for file in source.files) / 1e6 if has_weights else None,
+        size_mb=sum(file.stat().st_size for file in files) / 1e6 if has_weights else None,
         operators=dict(header.operators.most_common()) if header else None,
         notes=(*task.notes(), *[saving] * needs_inputs),
         command=shlex.join(words),
     )
 
 
-def _for_hydra(value: str) -> str:
+def for_hydra(value: str) -> str:
     is_plain = value.isascii() and not set(value) & set(",;'\"[]{}()=$ \\")
     return value if is_plain else '"' + value.replace('"', '\\"').replace("${", "\\${") + '"'

@@ -24,8 +24,8 @@ def download(
     disable_progress_bars()
     skipped = None if all_folders else _OTHER_FOLDERS
     try:
-        options = {"allow_patterns": list(patterns), "ignore_patterns": skipped}
-        return Path(snapshot_download(name, revision=revision, **options))  # type: ignore[arg-type]
+        options: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": skipped}
+        return Path(snapshot_download(name, revision=revision, **options))
     except (OSError, ValueError) as error:
         raise _not_found(key, name, type(error).__name__) from None
 

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from infersweep.base.onnx_header import OnnxHeader
+from infersweep.base.graph_header import GraphHeader
 from infersweep.errors import InputError
 from infersweep.onnx_file.flow import all_nodes, deciding_inputs, subgraphs
 from infersweep.serving.tensors import TensorSpec
@@ -21,7 +21,7 @@ _LARGE = 4096  # bytes
 _QUANTIZED = re.compile("Quantize|Integer|NBits|^Q[A-Z]")
 
 
-def read_onnx(path: Path) -> OnnxHeader:
+def read_onnx(path: Path) -> GraphHeader:
     model = onnx.ModelProto()
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
@@ -41,7 +41,7 @@ def read_onnx(path: Path) -> OnnxHeader:
     outputs = {v.name: _spec(v) for v in graph.output if v.type.tensor_type.elem_type}
     if not outputs:
         raise InputError(f"No output of {path} is a tensor. Export it with tensors only.")
-    return OnnxHeader(
+    return GraphHeader(
         inputs=inputs,
         outputs=outputs,
         opsets={entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
@@ -53,6 +53,7 @@ def read_onnx(path: Path) -> OnnxHeader:
         other_outputs=others,
         deciding_inputs=deciding_inputs(graph, list(inputs)),
         reduced_precision=_reduced_precision(model),
+        metadata={entry.key: entry.value for entry in model.metadata_props},
     )
 
 

@@ -7,8 +7,9 @@ from typing import Any, TypeVar, cast
 from infersweep.base.digests import digest
 from infersweep.bench.scopes import scope_of
 from infersweep.errors import InputError
-from infersweep.manifest import Dataset, Manifest
-from infersweep.model.source import resolve_source
+from infersweep.manifest import UNNAMED, Dataset, Manifest, parse_shapes
+from infersweep.model.resolution import resolve_source
+from infersweep.plan.lengths import fitting_shape
 from infersweep.serving.tensors import Shapes
 from infersweep.tasks.base import Examples, Task
 
@@ -24,6 +25,18 @@ class Catalog:
         source = self._once(lambda: resolve_source(model), model)
         scope = scope_of(manifest)
         return self._once(lambda: scope.task(source, model, dataset), model, dataset, scope)
+
+    def requested_shapes(self, manifest: Manifest) -> Shapes:
+        """The manifest's input_shape. If it has none, the length that its texts need."""
+        task, requested = self.task(manifest), parse_shapes(manifest.input_shape)
+        if requested or not (limit := task.longest_shape):
+            return requested
+        if not (examples := self.scored(manifest, {})):
+            return {}
+        arguments = task, examples, limit
+        return {
+            UNNAMED: self._once(lambda: fitting_shape(*arguments, manifest.cache_dir), *arguments)
+        }
 
     def scored(self, manifest: Manifest, shapes: Shapes) -> Examples | None:
         task, is_scored = self.task(manifest), scope_of(manifest).serves

@@ -16,7 +16,6 @@ from infersweep.manifest import (
     Manifest,
     Quantization,
     Tuning,
-    parse_shapes,
 )
 from infersweep.model.shapes import unmarked_dims
 from infersweep.plan.catalog import Catalog
@@ -43,8 +42,9 @@ def plan(
     baseline_of: dict[str, str] = {}
     requested_by: dict[str, set[int]] = defaultdict(set)
     for number, manifest in enumerate(map(_completed, with_distinct_models(manifests, searched))):
-        for variant, shapes, gears in _variants(manifest, catalog.task(manifest), cpu):
-            members = [_settled(member) for member in _with_peers(variant)]
+        task, requested = catalog.task(manifest), catalog.requested_shapes(manifest)
+        for variant, shapes, gears in _variants(manifest, task, requested, cpu):
+            members = [_settled(member, task) for member in _with_peers(variant)]
             keys = [member.settings_digest for member in members]
             for key, member in zip(keys, members, strict=True):
                 unique[key] = member, shapes, gears if member.dynamic_dims else (shapes,)
@@ -72,10 +72,9 @@ def _completed(manifest: Manifest) -> Manifest:
 
 
 def _variants(
-    manifest: Manifest, task: Task, cpu: Cpu | None
+    manifest: Manifest, task: Task, requested: Shapes, cpu: Cpu | None
 ) -> Iterator[tuple[Manifest, Shapes, tuple[Shapes, ...]]]:
     """Gives a manifest for each gear and contender, with its own shapes and all the gears."""
-    requested = parse_shapes(manifest.input_shape)
     timed = gears = task.gears(requested, manifest.dynamic_dims)
     if manifest.dynamic_dims and any(OPEN in shape for shape in requested.values()):
         manifest = manifest.replace(dynamic_dims=unmarked_dims(task.inputs, gears))
@@ -114,13 +113,14 @@ def _with_peers(manifest: Manifest) -> list[Manifest]:
     return [baseline, manifest]
 
 
-def _settled(manifest: Manifest) -> Manifest:
+def _settled(manifest: Manifest, task: Task) -> Manifest:
     """Drops what has no effect, so that equal jobs compare equal."""
     choice, quantization = manifest.backend, manifest.quantization
     backend = find_backend(choice.name)
     choice.options_as(backend.options)
     return manifest.replace(
         backend=BackendChoice(name=choice.name, python=choice.python, **choice.options),
+        exporter=manifest.exporter if backend.exports(task.source) else "torch",
         quantization=quantization if quantization.name != "none" else Quantization(),
         calibration=manifest.calibration if recipe_of(manifest).calibrated else Data(),
         tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),

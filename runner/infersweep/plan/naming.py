@@ -11,7 +11,8 @@ from infersweep.base.files import expanded
 from infersweep.manifest import PLACES, Manifest, Model, Quantization, flatten, keys_of
 from infersweep.model.source import model_name
 
-_VARIANT = ("backend.name", "optimization", "quantization.name", "precision")
+_VARIANT = ("backend.name", "exporter", "optimization", "quantization.name", "precision")
+_USUAL = ("none", "fp32", "torch")
 _MODEL_KEYS = ("model.source", "model.name")
 _BY_VALUE = ("model", "input_shape", "dataset.path")
 _LONGEST = 200  # bytes
@@ -32,7 +33,7 @@ def job_names(manifests: Sequence[Manifest], searched: Searched) -> list[str]:
     short = {key: short_names(key, values, searched) for key, values in values_of.items()}
     names = []
     for values in settings:
-        parts = [values[key] for key in _VARIANT if values[key] not in ("none", "fp32")]
+        parts = [values[key] for key in _VARIANT if values[key] not in _USUAL or key == _VARIANT[0]]
         for key, value in values.items():
             is_option = key.startswith(("backend.", "tuning.trials"))
             if value and key not in (*_VARIANT, "baseline") and (key in varied or is_option):

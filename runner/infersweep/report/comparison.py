@@ -87,7 +87,11 @@ def _pairs(olds: Sequence[Result], news: Sequence[Result]) -> tuple[dict[str, Re
         for side, results in enumerate((olds, news)):
             for result in (r for r in results if r.job not in taken[side]):
                 place = result.cohort.replace(cpu="", model="", dataset="")
-                variant = result.variant, *sorted(result.options.items())
+                # Format 1 records no exporter, and its jobs pair with today's default.
+                variant = (
+                    result.variant.replace(exporter=result.variant.exporter or "torch"),
+                    *sorted(result.options.items()),
+                )
                 model = _identities(result, "model", result.cohort.model)[by_model]
                 data = _identities(result, "data", result.cohort.dataset)[by_data]
                 key = None if is_only and by_model == 2 else model, data, place, variant

@@ -18,7 +18,12 @@ def join(sweeps: Sequence[Path]) -> tuple[list[Verdict], dict[str, Path]]:
         met = dict[object, str]()
         for result in results.values():
             baseline, facts = results.get(result.baseline, result), result.environment
-            kind = result.cohort, result.goal, baseline.variant, *map(facts.get, ("model", "data"))
+            kind = (
+                result.cohort,
+                result.goal,
+                baseline.variant.replace(exporter=""),
+                *map(facts.get, ("model", "data")),
+            )
             key = kind, tuple(facts.get("instruction_sets", ()))
             own = prefix + result.baseline
             # Cohorts of one sweep stay apart, whichever setting separated them.

@@ -42,11 +42,14 @@ class Variant(Record):
     quantization: str
     precision: str
     tuning_trials: int = 0
+    exporter: str = ""
+    """Empty if nothing was exported to ONNX, and in format 1."""
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Self:
+    def of(cls, manifest: Manifest, is_exported: bool = True) -> Self:
         names = {"backend": manifest.backend.name, "quantization": manifest.quantization.name}
         others = manifest.model_dump(include={"optimization", "precision"})
+        others["exporter"] = manifest.exporter if is_exported else ""
         return cls(**names, **others, tuning_trials=manifest.tuning.trials)
 
 
@@ -62,6 +65,8 @@ class Scoring(Record):
     median_length: float | None
     padded: bool = False
     """Whether short examples are padded to a fixed length, at a cost that the timing hides."""
+    at_limit: bool = False
+    """Whether its length is the longest that the model takes."""
 
 
 class Result(Record):

@@ -101,8 +101,11 @@ def _doubt(baseline: Result | None, cohort: Sequence[Result]) -> str:
     noise = sqrt(variance / scoring.examples)
     if score > min(chance + 2 * noise, chance + (1 - chance) / 4):
         return ""
-    has_classes = not any(name in baseline.metrics for name in ("spearman", "exact_match"))
+    has_classes = not {"spearman", "exact_match", "ndcg10", "map"} & {
+        *baseline.metrics.model_dump()
+    }
     mapping = " Map them, as in 'dataset.labels={0: NAME, 1: NAME}'." * has_classes
+    mapping += " Check model.labels and model.image." * (scoring.metric == "map")
     return (
         f"the baseline's {scoring.metric} is {score:.3f}, no better than guessing, so the data's "
         f"labels may not be the model's.{mapping}"
@@ -161,7 +164,9 @@ def _caveats(ranked: Sequence[Result]) -> Iterator[str]:
             advice = "Raise measure.seconds to tell them apart."
             yield f"{second.job} is as fast, within the noise. {advice}"
     if (cut := metrics.truncated) > MOST_TRUNCATED:
-        yield f"{cut:.0%} of the examples were cut to fit. Try a longer input_shape."
+        is_longest = scoring and scoring.at_limit
+        advice = " the model's limit." if is_longest else ". Try a longer input_shape."
+        yield f"{cut:.0%} of the examples were cut to fit{advice}"
     if scoring and scoring.padded and scoring.median_length:
         length = int(winner.cohort.input_shape.rpartition("x")[2])
         if length > 2 * scoring.median_length:

@@ -35,7 +35,7 @@ def bare_result(job: Job) -> Result:
         baseline=job.baseline,
         requested=bool(job.requested_by),
         cohort=job.cohort,
-        variant=Variant.of(manifest),
+        variant=Variant.of(manifest, job.backend.exports(job.task.source)),
         options=options_of(manifest),
         lossy=job.lossy,
         serves=job.scope.serves,

@@ -20,7 +20,7 @@ from infersweep.manifest import PLACES
 from infersweep.plan.jobs import Job
 from infersweep.plan.refusals import plan_build
 from infersweep.results.measurements import Measurements
-from infersweep.results.records import CHANGED, PIPELINE, SCORING, Scoring, Variant
+from infersweep.results.records import CHANGED, SCORING, Scoring, Variant
 from infersweep.run import verify
 from infersweep.run.attempt import Attempt
 from infersweep.run.packaging import describe_pipeline
@@ -60,14 +60,18 @@ def preload(jobs: Sequence[Job], workers: Workers) -> None:
 
 
 def start_early(job: Job, workers: Workers, progress: Progress) -> None:
-    """Builds a job's first step, such as the export, while the input is still being checked.
+    """Builds the steps that need only the source, such as the export, while the input is checked.
 
     Should that fail, the job tries again, with its own log.
     """
     with NamedTemporaryFile() as log, suppress(InfersweepError, OSError):
-        first = next(plan_build(job.request).chain())
-        if first.arguments.keys() == {"source"}:
-            Attempt(job, workers, progress, Path(log.name)).build(first, "building")
+        early: list[Step] = []
+        for step in plan_build(job.request).chain():
+            if step.arguments.keys() - step.inputs.keys() - {"source", "shape"} or step.search:
+                break
+            early.append(step)
+        for step in early[-1:]:
+            Attempt(job, workers, progress, Path(log.name)).build(step, "building")
 
 
 def write_manifest(job: Job) -> None:
@@ -100,7 +104,7 @@ def build(attempt: Attempt, twin: Attempt | None = None) -> None:
         attempt.files = {f"convert/{name}": own for name, own in artifact.hashes.items()}
         if job.scope.serves:
             described = describe_pipeline(job, artifact.facts)
-            attempt.files |= {f"{PIPELINE}/{file.name}": hash_file(file) for file in described}
+            attempt.files |= {str(f.relative_to(job.folder)): hash_file(f) for f in described}
     if chosen := artifact.facts.chosen:
         _save_manifest(job, "winner.yaml", **chosen)
     cost = Measurements(model_size_mb=artifact.size_bytes / 1e6, build_s=artifact.seconds)
@@ -144,7 +148,9 @@ def score(attempt: Attempt, baseline: Attempt) -> None:
     how = Scoring.model_validate_json((compared.folder / SCORING).read_bytes())
     has_one_length = ANY_SIZE not in scored.arguments["setup"].gears[0][1:2]
     is_padded = bool(how.median_length) and has_one_length and not job.scope.times_examples
-    attempt.scoring = how.replace(padded=is_padded)
+    longest = job.task.longest_shape
+    at_limit = bool(longest and next(iter(job.shapes.values()))[1] >= longest[1])
+    attempt.scoring = how.replace(padded=is_padded, at_limit=at_limit)
     if theirs:
         shutil.copy(compared.folder / CHANGED, kept_in)
 

@@ -98,7 +98,7 @@ def _advance(attempt: Attempt, *stages: Callable[[Attempt], None]) -> Attempt:
 
 
 def _at_once(jobs: Sequence[Job]) -> int:
-    sources = {job.request.source.files for job in jobs}
+    sources = {job.request.source.all_files for job in jobs}
     largest = max(sum(file.stat().st_size for file in files) for files in sources)
     room = int(usable_memory() // (_MEMORY_FOR_A_BUILD * largest))
     return max(1, min(_MOST_AT_ONCE, usable_cpus(), room))

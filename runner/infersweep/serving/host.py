@@ -6,6 +6,8 @@ import platform
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from .tensors import RefusedError
@@ -85,3 +87,22 @@ def hiding(module: str) -> Iterator[None]:
     finally:
         if hide:
             del sys.modules[module]
+
+
+def import_torchvision() -> None:
+    """Imports torchvision, if it is installed, before Transformers or timm does.
+
+    PyPI's build fails to import beside a CPU build of torch, since its own operators do not load.
+    Nothing here calls them, so it is enough to declare the two that its import asks for.
+    """
+    if not (find_spec("torch") and find_spec("torchvision")):
+        return
+    try:
+        import_module("torchvision")
+    except RuntimeError:
+        for name in "nms", "qnms":
+            schema = "(Tensor boxes, Tensor scores, float threshold) -> Tensor"
+            import_module("torch").library.define(f"torchvision::{name}", schema)
+        for name in [name for name in sys.modules if name.startswith("torchvision.")]:
+            del sys.modules[name]
+        import_module("torchvision")

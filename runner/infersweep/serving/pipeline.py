@@ -80,6 +80,10 @@ class Pipeline(ABC):
         """Makes an example from the arguments that the user gave to `Predictor`."""
         return value
 
+    def with_role(self, example: Any, role: str) -> Any:
+        """The example as a search's query or document, which may have prompts of their own."""
+        raise RefusedError("Only a model that embeds texts takes a role.")
+
     def predict(self, session: Session, examples: Iterable[Any]) -> Iterator[Prediction]:
         return map(self.decode, self.run(session, examples))
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from .host import hiding, require_cpu, usable_cpus
+from .host import hiding, import_torchvision, require_cpu, usable_cpus
 from .loading import EXPORTED_CLASS, EXPORTED_MODULE, load_session
 from .pipeline import Pipeline, Setup
 from .remote import RemoteSession
@@ -45,8 +45,14 @@ class Predictor:
         self._pipeline: Pipeline | None = None
         if not about["only_arrays"]:
             with hiding("torch") if hide_torch else nullcontext():
+                if "transformers" in about["libraries"]:
+                    import_torchvision()
                 kind = pkgutil.resolve_name(f"{__package__}.{about['pipeline']}")
                 self._pipeline = kind(described_in.absolute(), Setup(**about["setup"]))
+
+    @property
+    def roles(self) -> Sequence[str]:
+        return tuple(self._description["setup"]["options"].get("prompts", ()))
 
     def _open(self, session: str, artifact: Path) -> Session:
         about = self._description
@@ -60,25 +66,28 @@ class Predictor:
             )
         return RemoteSession(python, session, artifact, threads, device)
 
-    def __call__(self, value: Any, context: str | None = None) -> Any:
+    def __call__(self, value: Any, context: str | None = None, *, role: str = "") -> Any:
         """Answers for a text or an image. Named arrays, or an .npz of them, give named arrays.
 
         `context` is the text that a question is about, or the second text of a pair. To a model
-        that reads texts a `str` is always a text, so give it an .npz as a `Path`.
+        that reads texts a `str` is always a text, so give it an .npz as a `Path`. An embedder's
+        `role` is `query` or `document`, and chooses the text's prompt.
         """
         is_text = isinstance(value, str) and self._pipeline and self._pipeline.reads_texts
         if isinstance(value, str | Path) and not is_text and str(value).endswith(".npz"):
             value = read_arrays(Path(value))
         if isinstance(value, Mapping):
             return self._guarded.run(feed_for(self.session.inputs, value))
-        return self.answer(value, context)
+        return self.answer(value, context, role=role)
 
-    def answer(self, value: Any, context: str | None = None) -> Any:
+    def answer(self, value: Any, context: str | None = None, *, role: str = "") -> Any:
         """Answers for a text or an image. A text is never read as the name of an .npz file."""
         if not (pipeline := self._pipeline):
             inputs = ", ".join(self.session.inputs)
             raise RefusedError(f"{self._description['only_arrays']} Give an .npz file of {inputs}.")
-        (prediction,) = pipeline.predict(self._guarded, [pipeline.example(value, context)])
+        example = pipeline.example(value, context)
+        example = pipeline.with_role(example, role) if role else example
+        (prediction,) = pipeline.predict(self._guarded, [example])
         if prediction.truncated:
             limit = pipeline.setup.shape[1]
             warnings.warn(f"The text was cut to fit {limit} tokens.", stacklevel=2)
@@ -114,6 +123,7 @@ def command(open_predictor: Callable[..., Predictor], name: str, words: Sequence
     parser = argparse.ArgumentParser(name)
     parser.add_argument("input", help="a text, an image file or an .npz file")
     parser.add_argument("--context", help="the text that a question is about, or a second text")
+    parser.add_argument("--role", choices=["query", "document"], help="the prompt to embed with")
     parser.add_argument("--output", type=Path, help="where the outputs for an .npz go")
     arguments = parser.parse_args(words)
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
@@ -125,7 +135,8 @@ def command(open_predictor: Callable[..., Predictor], name: str, words: Sequence
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         predictor, given = open_predictor(hide_torch=True), arguments.input
         with hiding("torch"):
-            answer = predictor(Path(given) if _is_npz(given) else given, arguments.context)
+            value = Path(given) if _is_npz(given) else given
+            answer = predictor(value, arguments.context, role=arguments.role or "")
         if arguments.output:
             np.savez(arguments.output, **answer)
     except (RefusedError, OSError) as error:

@@ -33,7 +33,12 @@ class _Model:
             rows = list(given)
         else:
             rows = [given]
-        return [self.predictor.answer(*_example(row)) for row in rows]
+        return [self.predictor.answer(*_example(row), role=self._role(row)) for row in rows]
+
+    def _role(self, row: Any) -> str:
+        """To an embedder, a lone column named `query` or `document` says which prompt to use."""
+        name = next(iter(row)) if isinstance(row, Mapping) and len(row) == 1 else ""
+        return name if name in self.predictor.roles else ""
 
 
 def _example(row: Any) -> list[Any]:

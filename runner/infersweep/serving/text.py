@@ -48,9 +48,9 @@ class Text(Pipeline):
     def example(self, value: Any, context: str | None) -> Any:
         return tuple(map(readable, (value,) if context is None else (value, context)))
 
-    def prompted(self, first: str, *others: str) -> list[str]:
+    def prompted(self, first: str, *others: str, prompt: str | None = None) -> list[str]:
         """The texts as Sentence Transformers hands them to the tokenizer."""
-        texts = [self.options.get("prompt", "") + first, *others]
+        texts = [(self.options.get("prompt", "") if prompt is None else prompt) + first, *others]
         return [text.lower() for text in texts] if self.options.get("lowercase") else texts
 
     def tokenize(self, *texts: Any, **options: Any) -> Any:
@@ -107,7 +107,9 @@ class Text(Pipeline):
 
 class TextClassifier(Text, Classifier):
     def encode(self, example: tuple[str, ...]) -> list[Row]:
-        encoding, length = self.fitted(*self.prompted(*example))
+        first, *second = example
+        documents = (self.options.get("document_prompt", "") + text for text in second)
+        encoding, length = self.fitted(*self.prompted(first, *documents))
         return [Row(self.arrays(encoding), length)]
 
     def decode(self, rows: Sequence[tuple[Row, Outputs]]) -> Prediction:

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -30,6 +30,8 @@ class Examples:
     contents: Sequence[Any] | None = None
     """Each example's identity, where the input is not enough: the hash of an image file, say."""
     notes: tuple[str, ...] = ()
+    layout: Any = None
+    """How inputs belong together, where several make one answer. See `Task.answers`."""
 
     @property
     def keys(self) -> Sequence[Any]:
@@ -37,7 +39,7 @@ class Examples:
 
     @cached_property
     def digest(self) -> str:
-        return digest([self.keys, self.labels])
+        return digest([self.keys, self.labels, *[self.layout] * bool(self.layout)])
 
     def without(self, other: Self) -> Self:
         """The examples that are not in `other`, with no labels."""
@@ -49,7 +51,7 @@ class Examples:
         pairs = zip(self.inputs, self.keys, strict=True)
         kept = [(one, key) for one, key in pairs if content(key) not in taken]
         inputs, keys = [one for one, _ in kept], [key for _, key in kept]
-        return replace(self, inputs=inputs, contents=keys, labels=None)
+        return replace(self, inputs=inputs, contents=keys, labels=None, layout=None)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Grades:
     """The main metric's expected value if the answers were unrelated to the labels."""
     variance: float | None = None
     """The variance of one example's score at chance. None means chance * (1 - chance)."""
+    resampled: dict[str, list[float]] = field(default_factory=dict)
+    """For a metric to keep that is no mean: its value on resamples that all jobs draw alike."""
 
     @classmethod
     def of(cls, **scores: list[float]) -> Self:
@@ -75,6 +79,8 @@ class Scored:
     baseline: Sequence[Any]
     outputs: OutputPairs
     """The raw outputs for the examples that `Task.checked_numbers` chose."""
+    details: Sequence[dict[str, Any]] = ()
+    """The details of each of the baseline's predictions."""
 
 
 class Task(ABC):
@@ -110,8 +116,13 @@ class Task(ABC):
 
     @cached_property
     def digest(self) -> str:
-        preprocessor = digest_files(descriptions(self.source.described_in, self.source.trusted))
+        preprocessor = digest_files(self.pipeline_files().values())
         return digest([self.source, self.pipeline, self.options(), preprocessor])
+
+    def pipeline_files(self) -> dict[str, Path]:
+        """The files that the pipeline reads, by their paths in its folder."""
+        files = descriptions(self.source.described_in, self.source.trusted)
+        return {file.name: file for file in files}
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -165,7 +176,14 @@ class Task(ABC):
 
     def gears(self, requested: Shapes, dynamic_dims: Sequence[Shape] | None = None) -> list[Shapes]:
         """The input shapes of each gear. Raises InputError if the model cannot take them."""
+        if not (requested or self.usual_shape) and self.source.header:
+            requested = self.source.header.example_shapes
         return shaping.gears(self.inputs, requested, self.usual_shape, dynamic_dims)
+
+    @property
+    def longest_shape(self) -> Shape | None:
+        """For a task whose length is taken from the data: the largest shape that it may get."""
+        return None
 
     def setup(self, shapes: Shapes, gears: Sequence[Shapes], batch: int | None = None) -> Setup:
         """The pipeline's settings. `gears` lists a static artifact's shapes, else it is empty."""
@@ -186,6 +204,10 @@ class Task(ABC):
         """Creates the pipeline. Call it in a worker, since it may import Transformers."""
         kind: type[Pipeline] = resolve_name(self.pipeline_import.module)
         return kind(self.source.described_in or self.source.path, setup)
+
+    def traced_shape(self, shapes: Shapes) -> Shape:
+        """The first input's shape when a checkpoint is exported. A trace fixes any size of 1."""
+        return 2, *next(iter(shapes.values()))[1:]
 
     def checkpoint_inputs(self) -> dict[str, TensorSpec]:
         return self.inputs
@@ -242,6 +264,14 @@ class Task(ABC):
     @abstractmethod
     def read(self, dataset: Dataset) -> Examples: ...
 
+    def answers(self, predictions: Iterator[Prediction], examples: Examples) -> list[Prediction]:
+        """What is graded. A search, say, turns each text's embedding into each query's ranking."""
+        return list(predictions)
+
+    def questions(self, examples: Examples) -> Sequence[Any]:
+        """What each of `answers` is the answer to."""
+        return examples.inputs
+
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[Any]) -> Grades:
         raise NotImplementedError
 
@@ -268,6 +298,10 @@ class Task(ABC):
         if isinstance(example, Path):
             return str(Path(*example.parts[-2:]))
         return "an image in the data set"
+
+    def differ(self, answer: Any, other: Any) -> bool:
+        """Whether a person would call these two different answers."""
+        return bool(answer != other)
 
     def answer_text(self, answer: Any, example: Any) -> str | None:
         """An answer or a label as readable text. None if it has no such form, as an embedding."""

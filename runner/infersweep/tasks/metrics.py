@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from infersweep.tasks.comparator import class_f1s, losses
 
+_MIN_EXAMPLES_TO_CENTRE = 8
+
 Found = Sequence[set[tuple[Hashable, ...]]]
 """For each example, a set of predicted or true items. An item's first element is its class."""
 
@@ -51,3 +53,13 @@ def moved_probability(actual: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]
     distance. Unlike a count of flipped answers, this estimate uses every example.
     """
     return np.asarray(np.nan_to_num(np.square(np.sqrt(actual) - np.sqrt(exact)).sum(-1), nan=1))
+
+
+def cosine_agreements(actual: Sequence[Any], exact: Sequence[Any]) -> list[float]:
+    """Centres on the reference mean, since many models give all inputs a similar direction."""
+    a, b = np.array(actual, float), np.array(exact, float)
+    if len(np.unique(b, axis=0)) >= _MIN_EXAMPLES_TO_CENTRE:
+        a, b = a - b.mean(0), b - b.mean(0)
+    norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    cosines = np.nan_to_num((a * b).sum(1) / np.where(norms, norms, 1))
+    return list(map(float, np.where((a == b).all(1), 1, cosines.clip(0, 1))))

@@ -1,6 +1,8 @@
 """Extractive question answering, on SQuAD 1.1 and 2.0 and on tables with their columns."""
 
 import re
+import string
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -44,6 +46,10 @@ class QuestionAnswering(TextTask):
         """A long context is read in windows of the scored length, so nothing longer is served."""
         return shapes
 
+    @property
+    def longest_shape(self) -> None:
+        """Windows cut nothing off, whatever their length."""
+
     def answer_text(self, answer: Any, example: Any) -> str:
         return (answer if isinstance(answer, str) else answer[0]) or "no answer"
 
@@ -71,17 +77,27 @@ class QuestionAnswering(TextTask):
         return Examples(inputs, labels, notes=table.notes)
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[list[str]]) -> Grades:
-        from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
-
         pairs = list(zip(predictions, labels, strict=True))
         f1, exact = (
-            [float(max(metric(gold, p.answer) for gold in golds)) for p, golds in pairs]
-            for metric in (compute_f1, compute_exact)
+            [max(metric(_words(gold), _words(p.answer)) for gold in golds) for p, golds in pairs]
+            for metric in (_f1, lambda gold, found: float(gold == found))
         )
         # A model that abstains at random is right whenever the question has no answer.
         luck = fmean(not p.answer for p in predictions) * fmean(golds == [""] for golds in labels)
         metrics = {"f1": fmean(f1), "exact_match": fmean(exact)}
         return Grades(metrics, {"f1": f1}, chance=luck + (1 - luck) * _RANDOM_SPAN)
+
+
+def _words(text: str) -> list[str]:
+    """SQuAD's normal form: lower case, without ASCII punctuation or articles."""
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _f1(gold: list[str], found: list[str]) -> float:
+    if not (gold and found):
+        return float(gold == found)
+    return 2 * (Counter(gold) & Counter(found)).total() / (len(gold) + len(found))
 
 
 def _has_paragraphs(data: object) -> bool:

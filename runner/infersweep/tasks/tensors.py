@@ -54,6 +54,8 @@ class PlainTensors(Task):
         # A mask needs no real data: it is generated as all ones, which is the slowest case.
         self.deciding = [n for n in self.header.deciding_inputs if role_of(n) != "attention_mask"]
         files = _files(dataset) if dataset and dataset.path else []
+        if not files and model.inputs:
+            files = _files(Dataset(path=str(model.inputs)))
         self.real = _spread(files) if self.deciding else files[:1]
 
     @cached_property

@@ -8,10 +8,10 @@ import numpy as np
 
 from infersweep.errors import InputError
 from infersweep.manifest import Model
-from infersweep.model.source import Source, descriptions
+from infersweep.model.source import Source, descriptions, settings_in
 from infersweep.serving.tensors import Arrays, Shape, Shapes, TensorSpec, format_shapes
 from infersweep.tasks.base import Task
-from infersweep.tasks.sentence_config import sentence_config, settings_in
+from infersweep.tasks.sentence_config import sentence_config
 
 _ROLES = {
     "mask": "attention_mask",
@@ -36,7 +36,7 @@ class TextTask(Task):
 
     def __init__(self, source: Source, model: Model) -> None:
         super().__init__(source, model)
-        if source.kind == "checkpoint":  # a session uses only the inputs that its model has
+        if not source.header:  # a session uses only the inputs that its model has
             roles = dict.fromkeys(["input_ids", *_ROLES.values()])
             self.inputs = dict.fromkeys(roles, TensorSpec("int64", ("batch", "length")))
         self.names = {role_of(name): name for name in self.inputs}
@@ -88,6 +88,15 @@ class TextTask(Task):
                 "To read it: pip install sentencepiece. Or name one that has a tokenizer.json: "
                 "model.tokenizer=FOLDER or HUB_ID."
             )
+
+    @property
+    def longest_shape(self) -> Shape | None:
+        rows = self.ids.fixed(0) or 1
+        return None if self.ids.fixed(1) else (rows, self.longest or _LONGEST_CHECKED)
+
+    def traced_shape(self, shapes: Shapes) -> Shape:
+        """One shape for all jobs, so that they share one export."""
+        return 2, min(16, self.longest or 16)
 
     def checkpoint_inputs(self) -> dict[str, TensorSpec]:
         return dict(list(self.inputs.items())[: 3 if self.options()["segments"] else 2])

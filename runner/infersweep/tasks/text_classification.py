@@ -1,15 +1,20 @@
 """Classifies single texts or pairs, or gives each a score."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from infersweep.manifest import Dataset, Model
 from infersweep.model.source import Source
 from infersweep.serving.pipeline import Prediction
 from infersweep.tasks.base import Examples, Grades, Task
 from infersweep.tasks.classification import Classification
+from infersweep.tasks.correlation import SCORED_COLUMNS, scored_examples, spearman_grades
+from infersweep.tasks.data.collections import Collection, is_collection
 from infersweep.tasks.data.tables import TEXT_COLUMNS, read_table
-from infersweep.tasks.ranks import SCORED_COLUMNS, scored_examples, spearman_grades
+from infersweep.tasks.ranking import Layout, Ranking, top
 from infersweep.tasks.text import TextTask
 
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
@@ -22,7 +27,9 @@ class TextClassification(Classification, TextTask):
     @classmethod
     def create(cls, source: Source, model: Model, dataset: Dataset | None) -> Task:
         task = cls(source, model)
-        return TextScoring(source, model) if task.declared_class_count() == 1 else task
+        if task.declared_class_count() != 1:
+            return task
+        return (Reranking if is_collection(dataset) else TextScoring)(source, model)
 
     @property
     def _activation(self) -> str:
@@ -31,7 +38,10 @@ class TextClassification(Classification, TextTask):
 
     def options(self) -> dict[str, Any]:
         saved = {"activation": _ACTIVATIONS.get(self._activation, "none")}
-        return super().options() | (saved if self._activation else {})
+        given = self.model.prompts
+        prompts = {"prompt": given.query, "document_prompt": given.document}
+        prompts = {key: text for key, text in prompts.items() if text is not None}
+        return super().options() | (saved if self._activation else {}) | prompts
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()
@@ -56,3 +66,18 @@ class TextScoring(TextClassification):
 
     def grade(self, predictions: Sequence[Prediction], labels: Sequence[float]) -> Grades:
         return spearman_grades(predictions, labels)
+
+
+class Reranking(Ranking, TextScoring):
+    """Orders each query's candidates by their scores."""
+
+    def examples_of(self, found: Collection) -> tuple[list[Any], list[list[str]]]:
+        candidates = found.candidates()
+        pairs = zip(found.queries, candidates, strict=True)
+        return [(query, found.documents[id_]) for query, ids in pairs for id_ in ids], candidates
+
+    def rankings(self, answers: Iterator[Any], layout: Layout) -> list[list[str]]:
+        return [
+            [ids[number] for number in top(np.ravel(list(islice(answers, len(ids)))))]
+            for ids in layout.candidates
+        ]

@@ -9,7 +9,8 @@ import numpy as np
 from infersweep.base.digests import digest
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
-from infersweep.model.source import Source, inferred_task
+from infersweep.model.source import Source
+from infersweep.model.task_kinds import inferred_task
 from infersweep.serving.tensors import Arrays, Shapes
 from infersweep.tasks.text_classification import TextClassification
 
@@ -21,7 +22,7 @@ class TextTraining(TextClassification):
     tolerance = 0.01  # rounding adds up from step to step
 
     def __init__(self, source: Source, model: Model, dataset: Dataset) -> None:
-        if (source.kind, source.task) != ("checkpoint", "text-classification"):
+        if source.header or source.task != "text-classification":
             raise InputError(
                 "measure.scope=training_step trains a text classifier's checkpoint. To give an "
                 "encoder a new head, add model.task=text-classification."

@@ -1,7 +1,10 @@
 """Finds the input and label columns of a table, and picks its rows."""
 
 import heapq
+import math
 import random
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -84,7 +87,7 @@ def text_of(value: object, place: str) -> str:
     return text
 
 
-def selected(rows: Iterable[T], dataset: Dataset) -> list[T]:
+def selected(rows: Iterable[T], dataset: Dataset, may_be_empty: bool = False) -> list[T]:
     """The first dataset.limit rows, or a random sample if there is a seed, in the file's order."""
     if dataset.seed is None or not dataset.limit:
         chosen = list(islice(rows, dataset.limit))
@@ -92,7 +95,7 @@ def selected(rows: Iterable[T], dataset: Dataset) -> list[T]:
         chance = random.Random(dataset.seed)
         sample = heapq.nsmallest(dataset.limit, enumerate(rows), lambda _: chance.random())
         chosen = [row for _, row in sorted(sample, key=lambda numbered: numbered[0])]
-    if not chosen:
+    if not (chosen or may_be_empty):
         raise InputError(f"{dataset.path} holds no examples.")
     return chosen
 
@@ -156,3 +159,32 @@ def _label_column(dataset: Dataset, others: Sequence[str], columns: Columns) -> 
         f"has {listing(others) or 'none'}. Name it with dataset.label_column=NAME, or score by "
         "agreement with the baseline: dataset.label_column=none."
     )
+
+
+def scores_of(rows: Sequence[TableRow]) -> list[float]:
+    """The rows' labels as numbers."""
+    scores = [_score(row) for row in rows]
+    _refuse_unclear_commas(rows)
+    return scores
+
+
+def _refuse_unclear_commas(rows: Sequence[TableRow]) -> None:
+    """Among scores without a comma, 1,250 could mean either 1250 or 1.25."""
+    commas = [row for row in rows if "," in str(row.label)]
+    thousands = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+    if 0 < len(commas) < len(rows) and all(thousands.fullmatch(row.label) for row in commas):
+        raise InputError(
+            f"{commas[0].place}: the comma in the score {commas[0].label!r} may mark decimals or "
+            "thousands. Write scores with a decimal point, and no separator for thousands."
+        )
+
+
+def _score(row: TableRow) -> float:
+    text = text_of(row.label, row.place)
+    digits = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    try:
+        if math.isfinite(score := float(digits.replace(",", "."))):
+            return score
+    except ValueError:
+        pass
+    raise InputError(f"{row.place}: the score {text!r} is not a number.")

@@ -1,29 +1,32 @@
-"""What an ONNX file declares. It is apart from the reader, so that using it imports no onnx."""
+"""What an ONNX file or a .pt2 declares. It is apart from the readers, so it imports no onnx."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from infersweep.serving.tensors import TensorSpec
+from infersweep.serving.tensors import Shapes, TensorSpec
 
 
 @dataclass(frozen=True)
-class OnnxHeader:
+class GraphHeader:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
-    opsets: dict[str, int]
-    layers: tuple[str, ...]
     operators: Counter[str]
-    side_files: tuple[Path, ...]
     index_limits: dict[str, int]
     probability_outputs: tuple[str, ...]
     """The outputs of a softmax or a sigmoid."""
-    other_outputs: dict[str, str]
+    opsets: dict[str, int] = field(default_factory=dict)
+    layers: tuple[str, ...] = ()
+    side_files: tuple[Path, ...] = ()
+    other_outputs: dict[str, str] = field(default_factory=dict)
     """The kind of each output that is no tensor. A ZipMap's table is among `outputs` too."""
-    deciding_inputs: tuple[str, ...]
+    deciding_inputs: tuple[str, ...] = ()
     """The inputs whose values set the amount of work, such as a length or a threshold."""
-    reduced_precision: str
+    reduced_precision: str = ""
     """`int8` or `fp16`, if the file already uses it. Otherwise it is empty."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    example_shapes: Shapes = field(default_factory=dict)
+    """The shapes that it was exported with, if it records them."""
 
     @property
     def is_convolutional(self) -> bool:
