@@ -41,6 +41,12 @@ def _equivalent_nodes(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[
         graph.initializer.append(tensor)
         return tensor.name
 
+    is_to_bool = node.op_type == "Cast" and attributes["to"].i == onnx.TensorProto.BOOL
+    if is_to_bool and any(value.name == node.input[0] for value in graph.input):
+        # It casts no integer to a boolean, as a mask needs, and it merges two casts in a row.
+        yield (floats := step("Cast", node.input[0], name="floats", to=onnx.TensorProto.FLOAT))
+        yield (sizes := step("Abs", *floats.output, name="sizes"))
+        node.input[0] = sizes.output[0]
     if node.op_type == "HardSwish":
         yield (gate := step("HardSigmoid", node.input[0], name="gate", alpha=1 / 6))
         yield step("Mul", node.input[0], gate.output[0])

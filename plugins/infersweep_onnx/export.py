@@ -27,6 +27,8 @@ def export_checkpoint(out: Path, *, model: Path, source: Source, shape: Shape) -
     use_plain_masks()
     loaded = Checkpoint(load_model(model, attn_implementation="eager"), source.task)
     sample = {name: _sample(name, shape) for name in loaded.inputs}
+    if loaded.model.config.is_encoder_decoder and "input_ids" in sample:
+        sample["input_ids"].fill_(loaded.model.config.eos_token_id + 1)[:, 1] -= 1  # one end token
     with torch.no_grad():
         outputs = loaded(sample)
     names = [name for name in outputs if name in _READ] or ["last_hidden_state"]
@@ -98,5 +100,5 @@ def _eager_mask(mask_function: Any, attention_mask: Any, dtype: Any, **options: 
         return None
     # These are the operators in which ONNX Runtime's attention fusion recognises a mask.
     batch, length = attention_mask.shape
-    padding = 1 - attention_mask[:, None, None, :].expand(batch, 1, 1, length).to(dtype)
+    padding = 1 - attention_mask.to(dtype)[:, None, None, :].expand(batch, 1, 1, length)
     return padding.masked_fill(padding.bool(), torch.finfo(dtype).min)

@@ -1,5 +1,6 @@
 """Merges a PEFT adapter into its base."""
 
+import re
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,9 +24,9 @@ def merge(out: Path, *, model: Path, source: Source) -> None:
     with TemporaryDirectory(dir=out) as scratch:
         source.copy_to(Path(scratch))
         saved = peft.load_peft_weights(scratch, device="cpu")
-        if (rows := _table_rows(base, saved)) is not None:  # it was trained with added tokens
-            base.resize_token_embeddings(rows, mean_resizing=False)
         config = peft.PeftConfig.from_pretrained(scratch)
+        if rows := _table_rows(base, saved, getattr(config, "trainable_token_indices", None)):
+            base.resize_token_embeddings(rows, mean_resizing=False)
         config.task_type = None  # a task would add a head that the adapter may not have
         whole = getattr(config, "modules_to_save", None) or ()
         config.modules_to_save = [m for m in whole if any(f"{m}." in key for key in saved)] or None
@@ -44,8 +45,19 @@ def merge(out: Path, *, model: Path, source: Source) -> None:
         shutil.copyfile(file, out / file.name)
 
 
-def _table_rows(base: Any, saved: dict[str, Any]) -> int | None:
-    table = base.get_input_embeddings() if hasattr(base.config, "vocab_size") else None
-    name = next((name for name, module in base.named_modules() if module is table), "")
-    found = (saved.get(f"{_PREFIX}{name}{inner}.weight") for inner in ("", ".base_layer"))
-    return next((len(weights) for weights in found if weights is not None), None)
+def _table_rows(base: Any, saved: dict[str, Any], trained_tokens: Any) -> int | None:
+    """The size of the embedding table, if the adapter was trained with added tokens."""
+    if not hasattr(base.config, "vocab_size"):
+        return None
+    table = base.get_input_embeddings()
+    name = next(name for name, module in base.named_modules() if module is table)
+    sizes = [
+        len(weights)
+        for key, weights in saved.items()
+        if re.fullmatch(rf"{_PREFIX}{name}(\.token_adapter)?(\.base_layer)?\.weight", key)
+    ]
+    lists = trained_tokens.values() if isinstance(trained_tokens, dict) else [trained_tokens or ()]
+    added = {index for own in lists for index in own if index >= len(table.weight)}
+    # Rows that the adapter neither holds nor trains would be random, so a gap adds none.
+    whole = len(table.weight) + len(added)
+    return max(sizes, default=whole if added and max(added) == whole - 1 else None)

@@ -69,10 +69,10 @@ def require_weights(model: Any, missing: Collection[str], task: str) -> None:
     if any(key.startswith("pooler.") for key in missing):
         model.pooler = None
     if others := sorted(key for key in missing if not key.startswith("pooler.")):
-        raise RefusedError(
-            f"The checkpoint has no weights for {', '.join(others[:4])}: it was not trained for "
-            f"{task}. Check model.task."
-        )
+        cause = f"it was not trained for {task}. Check model.task."
+        if all(".pooler." in key for key in others):
+            cause = "its pooler was not saved. For an adapter, add `pooler` to modules_to_save."
+        raise RefusedError(f"The checkpoint has no weights for {', '.join(others[:4])}: {cause}")
 
 
 def _with_int8_weights(model: Any, saved: dict[str, Any]) -> Any:
@@ -83,7 +83,8 @@ def _with_int8_weights(model: Any, saved: dict[str, Any]) -> Any:
         if key.endswith(".scales")
     }
     weights = {name: saved.pop(f"{name}.weight") for name in scales}
-    model.load_state_dict(saved, strict=False)
+    missing = model.load_state_dict(saved, strict=False).missing_keys
+    require_weights(model, {*missing} - {f"{name}.weight" for name in scales}, "this task")
     for name, scale in scales.items():
         zeros, values = torch.zeros(len(scale), dtype=torch.long), weights[name] * scale[:, None]
         layer = torch.ao.nn.quantized.dynamic.Linear(*values.shape[::-1])

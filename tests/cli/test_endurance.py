@@ -113,13 +113,14 @@ def test_a_downloaded_model_costs_one_look_up_and_none_offline(models, tmp_path,
     home = tmp_path / "hub/models--owner--tiny"
     files = os.listdir(shutil.copytree(models / "classifier", home / "snapshots" / commit))  # noqa: PTH208
     about = {"id": "owner/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+    tree = [{"type": "file", "path": name, "size": 1, "oid": commit} for name in files]
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps(about).encode())
+            self.wfile.write(json.dumps(tree if "/tree/" in self.path else about).encode())
 
         do_HEAD = do_GET  # noqa: N815
 
@@ -137,7 +138,8 @@ def test_a_downloaded_model_costs_one_look_up_and_none_offline(models, tmp_path,
                 words, cwd=tmp_path, check=True, env=os.environ | env | {"HF_HUB_OFFLINE": offline}
             )
         server.shutdown()
-    assert len(requests) == 1
+    assert len([path for path in requests if "/tree/" not in path]) == 1
+    assert len(requests) <= 2  # the Hub's client lists a commit's files once, and keeps the list
 
 
 def test_threads_default_to_the_cpus_that_the_process_may_use(models, tmp_path, cache_dir):

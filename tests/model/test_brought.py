@@ -101,16 +101,17 @@ def test_dense_layers_and_prompts_are_sentence_transformers(sweep, brought, tmp_
     np.testing.assert_allclose(ours, expected(brought / "searcher"), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["dino", "clip"])
+@pytest.mark.parametrize("name", ["dino", "vit", "clip"])
 def test_image_embeddings(sweep, brought, tmp_path, name):
     (tmp_path / "photos").mkdir()
     for seed in range(9):
         photo(seed=seed).save(tmp_path / f"photos/{seed}.png")
     given = f"model.source={brought}/{name}", f"dataset.path={tmp_path}/photos"
-    results = sweep(*given, "quantization=none,dynamic_int8")
+    results = sweep(*given, "quantization=none,dynamic_int8", "backend=pytorch,onnxruntime")
     embed, _ = predictors(results, tmp_path / "out")
     np.testing.assert_allclose(embed(photo())["embedding"], expected(brought / name), atol=1e-3)
-    assert 0.5 < results["onnxruntime-dynamic_int8"].metrics["agreement"] < 1
+    for backend in "pytorch", "onnxruntime":
+        assert 0.5 < results[f"{backend}-dynamic_int8"].metrics["agreement"] < 1
 
 
 def test_detr_finds_the_boxes_that_transformers_finds(sweep, brought, tmp_path):

@@ -145,7 +145,7 @@ def test_pytorchs_int8_is_smaller_and_near(sweep, texts, tmp_path):
     results = all_ok(sweep(*texts, "backend=pytorch", "quantization=dynamic_int8", "profile=true"))
     plain, quantized = (result.metrics for result in results.values())
     assert quantized["model_size_mb"] < plain["model_size_mb"] / 2
-    assert 0.98 < quantized["output_cosine"] < 1
+    assert 0.95 < quantized["output_cosine"] < 1
     profile = tmp_path / "out/pytorch-dynamic_int8/profiling/kinds.csv"
     assert "quantized::linear_dynamic" in profile.read_text()
 

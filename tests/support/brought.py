@@ -85,6 +85,10 @@ def _images(root):
     model, pixels = saved("dino", hf.Dinov2Model(config), hf.BitImageProcessorPil(**sizes))
     yield "dino", model(**pixels).pooler_output[0]
 
+    model = hf.ViTModel(hf.ViTConfig(**vision), add_pooling_layer=False)
+    model, pixels = saved("vit", model, hf.BitImageProcessorPil(**sizes))
+    yield "vit", model(**pixels).last_hidden_state[0, 0]
+
     config = hf.CLIPConfig(text_config=SIZES, vision_config=vision, projection_dim=12)
     config.text_config.vocab_size = 8
     model, pixels = saved("clip", hf.CLIPModel(config), hf.CLIPImageProcessorPil(**sizes))

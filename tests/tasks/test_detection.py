@@ -14,6 +14,8 @@ from infersweep.base import stats
 from infersweep.errors import InputError
 from infersweep.manifest import Dataset, Model
 from infersweep.model.resolution import resolve_source
+from infersweep.serving import boxes
+from infersweep.serving.tensors import RefusedError
 from infersweep.tasks import box_metrics, task_for
 from infersweep.tasks.box_metrics import box_agreement, map_grades
 from support.tasks import Recorder
@@ -209,3 +211,17 @@ def test_damage_misses_the_goal_with_labels_and_without(damage):
     assert kept.low <= kept.value < 0.9
     assert min(box_agreement(damaged, found).metrics.values()) < 0.9
     assert box_agreement(found, found).metrics == {"agreement": 1, "agreement_f1": 1}
+
+
+def test_an_unused_first_class_is_not_taken_for_objectness(tmp_path):
+    content = json.loads((file := coco(tmp_path)).read_text())
+    content["categories"].append({"id": 0, "name": "objects"})  # as Roboflow adds it
+    file.write_text(json.dumps(content))
+    with pytest.raises(InputError, match=r"objects, has no boxes.*model\.labels"):
+        task_of(detector(tmp_path / "a.onnx", LAYOUTS["v5"]), Dataset(path=str(file)), labels=None)
+
+
+def test_boxes_that_the_graph_did_not_decode_are_refused():
+    raw = np.random.default_rng(0).normal(size=(50, 8))
+    with pytest.raises(RefusedError, match="does not decode"):
+        boxes.LAYOUTS["anchors"]([raw], 3)

@@ -48,8 +48,8 @@ def probe(
     memory = Measurements(peak_memory_mb=session.added_memory_mb())
     if gpu:  # runtimes keep the device memory that they once took, so this is the peak
         memory |= Measurements(peak_device_memory_mb=free_on_gpu - gpu.free_mb())
-    for own in outputs:
-        record(out, own)
+    for sample, own in zip(samples, outputs, strict=True):
+        record(out, task.without_padding(sample, own))
     curves = scope.check(out, run, task, shapes, outputs, fixed)
     return Facts(metrics=memory.model_dump(), curves=curves)
 

@@ -22,6 +22,8 @@ def save_module(folder: Path, module: Any, inputs: Any) -> None:
             "file or a Hub model in the overrides: model.source=PATH."
         )
     args, named = _arguments(inputs)
+    if getattr(getattr(module, "config", None), "use_cache", False):  # a cache is no tensor
+        named = {"use_cache": False} | named
     with _evaluating(module):
         try:
             program = _with_dynamic_batch(module, args, named) or torch.export.export(

@@ -12,7 +12,7 @@ from infersweep.base.graph_header import GraphHeader
 from infersweep.errors import InputError
 from infersweep.manifest import Model
 from infersweep.model import programs
-from infersweep.model.task_kinds import TASK_KINDS
+from infersweep.model.task_kinds import TASK_KINDS, architecture_of
 
 _DESCRIPTIONS = (
     *("config.json", "*processor_config.json", "tokenizer*.json", "special_tokens_map.json"),
@@ -60,6 +60,8 @@ class Source:
     @property
     def auto_class(self) -> str:
         """The Transformers class that loads the checkpoint for its task."""
+        if architecture_of(self.config).endswith("T5EncoderModel"):
+            return "AutoModelForTextEncoding"
         return f"AutoModel{TASK_KINDS[self.task].head}"
 
     def copy_to(self, folder: Path) -> None:

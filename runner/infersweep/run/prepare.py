@@ -148,8 +148,10 @@ def score(attempt: Attempt, baseline: Attempt) -> None:
     how = Scoring.model_validate_json((compared.folder / SCORING).read_bytes())
     has_one_length = ANY_SIZE not in scored.arguments["setup"].gears[0][1:2]
     is_padded = bool(how.median_length) and has_one_length and not job.scope.times_examples
-    longest = job.task.longest_shape
-    at_limit = bool(longest and next(iter(job.shapes.values()))[1] >= longest[1])
+    longest = job.task.longest_shape  # a model with a fixed length has none
+    at_limit = bool(how.median_length) and (
+        not longest or next(iter(job.shapes.values()))[1] >= longest[1]
+    )
     attempt.scoring = how.replace(padded=is_padded, at_limit=at_limit)
     if theirs:
         shutil.copy(compared.folder / CHANGED, kept_in)

@@ -18,6 +18,7 @@ Found = tuple[Array, Array, Array]
 CONFIDENT = 0.3
 """The score from which a box is shown. Metrics count the fainter ones too."""
 _FAINTEST, _NMS_OVERLAP, _MOST_BOXES = 0.01, 0.65, 100
+_MOST_NEGATIVE = 0.02  # undecoded sizes are logarithms; a decoded one is negative only by accident
 
 
 def overlaps(boxes: Array, others: Array) -> Array:
@@ -53,6 +54,11 @@ def _anchors(outputs: Outputs, classes: int) -> Found:
         shape = format_shape(outputs[0].shape)
         raise RefusedError(
             f"An output of {shape} does not fit {classes} classes. Check model.labels."
+        )
+    if np.mean(table[:, 2:4] < 0) > _MOST_NEGATIVE:
+        raise RefusedError(
+            "The output's boxes have negative sizes, so the graph does not decode them. Export it "
+            "with decoding, as YOLOX does with --decode_in_inference."
         )
     scores = table[:, -classes:] * (table[:, 4:5] if table.shape[1] == widths[1] else 1)
     return _suppressed(_corners(table), scores.max(1), scores.argmax(1))

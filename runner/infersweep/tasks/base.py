@@ -226,6 +226,10 @@ class Task(ABC):
     def timed_samples(self, shapes: Shapes) -> list[Arrays]:
         return self.samples(shapes)[:1]
 
+    def without_padding(self, sample: Arrays, outputs: Arrays) -> Arrays:
+        """A sample's outputs, without the parts that belong to padding and are never read."""
+        return outputs
+
     def unpadded_sample(self, shapes: Shapes) -> Arrays | None:
         """The last sample without its padding, if the source model can run it that way."""
         return None

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -46,9 +46,11 @@ class Detection(Labelled, ImageTask):
         super().__init__(source, model)
         self.layout, self.outputs = _layout(source)
         self.edges = self._edges()
-        data = self._annotations(dataset) if dataset and dataset.path else Annotations([], [], [])
+        data = self._annotations(dataset) if dataset and dataset.path else Annotations([])
         if not (model.labels or source.config.get("id2label")) and source.header:
-            self.class_names = _saved_classes(source) or data.classes or self._unnamed_classes()
+            self.class_names = (
+                _saved_classes(source) or self._classes_in(data) or self._unnamed_classes()
+            )
         self._check_classes()
         if self.edges and not model.image.size:
             self.usual_shape = *self.usual_shape[:2], *self._canvas(data)
@@ -60,13 +62,16 @@ class Detection(Labelled, ImageTask):
         return digest([super().digest, [one.content for one in self.real]])
 
     def _edges(self) -> list[int] | None:
-        """For a checkpoint that masks padding: the most that an image's two sides may be."""
+        """For a processor that keeps an image's proportions: the limits on its two sides."""
         size = self.processor.get("size")
         if isinstance(size, int):  # as older processors save it
             size = {"shortest_edge": size, "longest_edge": self.processor.get("max_size", 1333)}
         edges = [(size or {}).get(f"{side}_edge") for side in ("shortest", "longest")]
-        has_mask = not self.source.header and self.source.config.get("model_type") != "yolos"
-        return edges if all(edges) and has_mask and "transformers" in self.libraries else None  # type: ignore[return-value]
+        return edges if all(edges) and "transformers" in self.libraries else None  # type: ignore[return-value]
+
+    @property
+    def _masks_padding(self) -> bool:
+        return not self.source.header and self.source.config.get("model_type") != "yolos"
 
     def _canvas(self, data: Annotations) -> tuple[int, ...]:
         assert self.edges
@@ -75,7 +80,17 @@ class Detection(Labelled, ImageTask):
         sizes = np.array([one.size[::-1] for one in data.pictures])
         scales = np.minimum(self.edges[0] / sizes.min(1), self.edges[1] / sizes.max(1))
         own = sizes * scales[:, None] + 1e-6
+        if not self._masks_padding:
+            return tuple(map(int, sorted(own, key=lambda size: size[1] / size[0])[len(own) // 2]))
         return tuple(map(int, np.quantile(own, _FITTING_SHARE, 0, method="higher")))
+
+    def notes(self) -> Iterator[str]:
+        yield from super().notes()
+        if self.edges and not self._masks_padding:
+            yield (
+                "This model cannot mask padding, so each image is stretched to input_shape. Images "
+                "of other proportions may score lower than with its own processor."
+            )
 
     def declared_class_count(self) -> int | None:
         return (
@@ -83,6 +98,24 @@ class Detection(Labelled, ImageTask):
             if self.source.header and self.model.labels
             else len(self.source.config.get("id2label") or "01")
         )
+
+    def _classes_in(self, data: Annotations) -> list[str]:
+        """Refuses a class too many, which would turn a YOLO model's objectness into a class."""
+        count, used = len(data.classes), data.used_classes
+        if count > 1 and data.classes[0] not in used and count + 4 in self._output_sides():
+            raise InputError(
+                f"The data's first class, {data.classes[0]}, has no boxes. The model's output fits "
+                f"all {count} classes, and also the other {count - 1} with objectness. Name the "
+                "model's own classes with model.labels."
+            )
+        return list(data.classes)
+
+    def _output_sides(self) -> list[int | None]:
+        """The last two sizes of a YOLO model's table. Empty for any other model."""
+        if not (self.source.header and self.layout == "anchors"):
+            return []
+        spec = self.source.header.outputs[self.outputs[0]]
+        return [spec.fixed(axis) for axis in range(len(spec.dims or ()))][-2:]
 
     def _unnamed_classes(self) -> list[str]:
         self.only_arrays = self.only_arrays or (
@@ -92,15 +125,11 @@ class Detection(Labelled, ImageTask):
         return []
 
     def _check_classes(self) -> None:
-        header, count = self.source.header, len(self.class_names)
-        if not (header and count and self.layout == "anchors"):
-            return
-        spec = header.outputs[self.outputs[0]]
-        sides = [spec.fixed(axis) for axis in range(len(spec.dims or ()))][-2:]
-        if sides and all(sides) and not {count + 4, count + 5} & {*sides}:
+        count, sides = len(self.class_names), self._output_sides()
+        if count and sides and all(sides) and not {count + 4, count + 5} & {*sides}:
             raise InputError(
-                f"The output {self.outputs[0]} is {spec.describe()}, which does not fit {count} "
-                "classes, with or without objectness. Name the model's own with model.labels."
+                f"The output {self.outputs[0]} is {sides[0]}x{sides[-1]}, which does not fit "
+                f"{count} classes, with or without objectness. Name its own with model.labels."
             )
 
     def checkpoint_outputs(self) -> dict[str, TensorSpec]:
@@ -110,7 +139,10 @@ class Detection(Labelled, ImageTask):
         }
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"layout": self.layout, "edges": self.edges}
+        return super().options() | {
+            "layout": self.layout,
+            "edges": self.edges if self._masks_padding else None,
+        }
 
     def doubt(self, shapes: Shapes) -> str:
         if self.real or not (self.source.header and self.source.header.deciding_inputs):
@@ -125,7 +157,7 @@ class Detection(Labelled, ImageTask):
 
     def _annotations(self, dataset: Dataset) -> Annotations:
         unlabelled = dataset.replace(label_column="none")
-        return read_annotations(dataset) or Annotations(self.read_images(unlabelled)[1], [], [])
+        return read_annotations(dataset) or Annotations(self.read_images(unlabelled)[1])
 
     def read(self, dataset: Dataset) -> Examples:
         self.require_pipeline()

@@ -136,6 +136,15 @@ class TextTask(Task):
         limits = self.source.header.index_limits if self.source.header else {}
         words = limits.get(name) or self.source.config.get("vocab_size", 2)
         ids = np.random.default_rng(0).choice(np.setdiff1d(np.arange(words), self.pad_id), shape)
+        end = (
+            self.source.config.get("eos_token_id")
+            if self.source.config.get("is_encoder_decoder")
+            else None
+        )
+        if isinstance(end, int):  # BART's classifier reads the end token, so each row has one
+            ids = np.where(
+                np.arange(shape[1]) == shape[1] // 2, end, np.where(ids == end, ids + 1, ids)
+            )
         positions = np.broadcast_to(np.arange(shape[1]), shape)
         full = {
             "input_ids": ids,
@@ -146,6 +155,18 @@ class TextTask(Task):
         real = positions <= shape[1] // 2  # a build that ignores the mask must not pass
         padded = full | {"input_ids": np.where(real, ids, self.pad_id), "attention_mask": real}
         return [{name: one[role] for role, name in self.names.items()} for one in (full, padded)]
+
+    def without_padding(self, sample: Arrays, outputs: Arrays) -> Arrays:
+        """Runtimes differ on a padding token that may attend to nothing, as in a sliding window."""
+        if (mask := sample.get(self.names.get("attention_mask", ""))) is None:
+            return outputs
+        length, is_pooled = int(mask.sum(1).max()), self.source.task != "question-answering"
+        return {
+            name: array[:, :length]
+            if array.shape[:2] == mask.shape and array.ndim > 1 + is_pooled
+            else array
+            for name, array in outputs.items()
+        }
 
     def unpadded_sample(self, shapes: Shapes) -> Arrays | None:
         if "attention_mask" not in self.names or self.ids.fixed(1):

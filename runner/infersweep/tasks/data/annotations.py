@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,9 +29,11 @@ class Box(NamedTuple):
 
 class Annotations(NamedTuple):
     pictures: list[Picture]
-    boxes: list[list[Box]]
-    classes: list[str]
+    boxes: Sequence[list[Box]] = ()
+    classes: Sequence[str] = ()
     """The data's classes, in its own order. Empty if it does not name them."""
+    used_classes: Collection[str] = ()
+    """Those that have boxes, counting the images that dataset.limit leaves out."""
 
 
 def read_annotations(dataset: Dataset) -> Annotations | None:
@@ -80,7 +83,8 @@ def _coco(path: Path, content: dict[str, Any], dataset: Dataset) -> Annotations:
         images = selected(content["images"], dataset)
         pictures = [_coco_picture(path, image) for image in images]
         own = [boxes[str(image["id"])] for image in images]
-        return Annotations(pictures, own, [names[id_] for id_ in sorted(names)])
+        used = {box.kind for every in boxes.values() for box in every}
+        return Annotations(pictures, own, [names[id_] for id_ in sorted(names)], used)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(
@@ -123,7 +127,7 @@ def _yolo(folder: Path, described: Path | None, dataset: Dataset) -> Annotations
     pictures = [picture(folder, str(image), str(folder)) for image in images]
     files = zip(map(labels.get, images), pictures, strict=True)
     boxes = [_yolo_boxes(file, one.size, classes) if file else [] for file, one in files]
-    return Annotations(pictures, boxes, classes)
+    return Annotations(pictures, boxes, classes, used_classes=classes)
 
 
 def _yolo_boxes(file: Path, size: tuple[int, int], classes: list[str]) -> list[Box]:
