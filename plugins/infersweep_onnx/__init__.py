@@ -15,14 +15,24 @@ _NOT_IN_OPTIMUM = ("image-feature-extraction", "object-detection")
 
 def onnx_model(request: Request) -> Step:
     """The source as ONNX with dynamic axes, plus the `exact` rewrites if the manifest asks."""
-    if request.manifest.optimization == "exact":
-        return Step(
-            "infersweep_onnx.rewrites:make_exact",
-            {"model": _source_as_onnx(request)},
-            "onnx",
-            LIBRARIES,
-        )
-    return _source_as_onnx(request)
+    return (
+        exact_model(request)
+        if request.manifest.optimization == "exact"
+        else _source_as_onnx(request)
+    )
+
+
+def exact_model(request: Request) -> Step:
+    arguments = {"model": _source_as_onnx(request)}
+    return Step("infersweep_onnx.rewrites:make_exact", arguments, "onnx", LIBRARIES)
+
+
+def statistics(request: Request) -> Step | None:
+    """Each layer's input, channel by channel, on the calibration examples if there are any."""
+    arguments = {"model": exact_model(request), "calibration": request.calibration}
+    return request.calibration and Step(
+        "infersweep_onnx.statistics:collect", arguments, "onnx", LIBRARIES
+    )
 
 
 def _source_as_onnx(request: Request) -> Step:
@@ -57,7 +67,7 @@ def _through_optimum(model: Step, source: Source) -> Step:
     return environment_step("optimum", _OPTIMUM, f"{__name__}.optimum_export:export", arguments)
 
 
-def static_model(request: Request, shapes: Shapes) -> Step:
-    """The source at fixed shapes, with constants folded and unused computation removed."""
-    arguments = {"model": _source_as_onnx(request), "shapes": shapes}
+def static_model(request: Request, shapes: Shapes, model: Step | None = None) -> Step:
+    """The source, or else `model`, at fixed shapes, folded and without unread work."""
+    arguments = {"model": model or _source_as_onnx(request), "shapes": shapes}
     return Step("infersweep_onnx.rewrites:make_static", arguments, "onnx", LIBRARIES)

@@ -1,16 +1,18 @@
 """Puts ONNX models into artifacts, and has ONNX Runtime rewrite them."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx
 import onnxruntime
 
 from infersweep.backend import Source
 from infersweep.errors import UnsupportedError
-from infersweep.onnx_file import tensors, unzip_maps
+from infersweep.onnx_file import graph_inputs, tensors, unzip_maps
+from infersweep.serving.tensors import Arrays, feed_for
 from infersweep_onnx import MODEL
 
 OLDEST_OPSET = 7
@@ -62,10 +64,28 @@ def rewritten(path: Path, level: str, without: Sequence[str] = ()) -> onnx.Model
         return onnx.load(Path(scratch, MODEL))
 
 
+def runner(model: onnx.ModelProto, threads: int = 0) -> Callable[[Arrays], Arrays]:
+    """Runs a graph for a build step. Rounding to 8 bits is done in float, so on any CPU alike."""
+    options, inputs = onnxruntime.SessionOptions(), graph_inputs(model.graph)
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    with TemporaryDirectory() as scratch:
+        save(model, Path(scratch))
+        session = onnxruntime.InferenceSession(
+            Path(scratch, MODEL), options, ["CPUExecutionProvider"]
+        )
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(names, feed_for(inputs, feed)), strict=True))
+
+
 def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     copies = onnx.GraphProto(node=nodes)  # some nodes belong to the list that is cleared next
     del graph.node[:]
     graph.node.extend(copies.node)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
 
 
 def opset(model: onnx.ModelProto) -> int | None:

@@ -17,6 +17,10 @@ from infersweep_onnx.unread import drop_unread_work
 
 # These would only hide patterns from a compiler that fuses for itself.
 _FUSIONS = ("MatMulAddFusion", "GemmTransposeFusion", "GemmSumFusion", "TransposeOptimizer")
+_QDQ_REWRITES = (
+    *("WeightBiasQuantization", "QDQPropagationTransformer", "DoubleQDQPairsRemover"),
+    *("EnsureUniqueDQForNodeUnit", "ReluQuantRewrite", "ClipQuantRewrite"),
+)
 _OLDEST_STATIC_OPSET = 13  # TVM reads many older operators as if they were the newer ones
 
 
@@ -71,10 +75,10 @@ def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
         output.type.tensor_type.ClearField("shape")
     branching = control_flow(graph)
     with TemporaryDirectory(dir=out) as scratch:
-        save(_upgraded(proto), Path(scratch))
+        save(upgraded(proto), Path(scratch))
         del proto, graph
         try:
-            static = rewritten(Path(scratch, MODEL), "ORT_ENABLE_BASIC", without=_FUSIONS)
+            static = rewritten(Path(scratch, MODEL), "ORT_ENABLE_BASIC", _FUSIONS + _QDQ_REWRITES)
         except Exception as error:
             if not (branching and "InferenceError" in str(error)):
                 raise
@@ -87,9 +91,11 @@ def make_static(out: Path, *, model: Path, shapes: Shapes) -> None:
     save(static, out)
 
 
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     if (opset(model) or _OLDEST_STATIC_OPSET) < _OLDEST_STATIC_OPSET:
         # The converter lacks some operators; the old opset may still work.
         with suppress(Exception):
-            return onnx.version_converter.convert_version(model, _OLDEST_STATIC_OPSET)
+            newer = onnx.version_converter.convert_version(model, _OLDEST_STATIC_OPSET)
+            if graph_inputs(newer.graph) == graph_inputs(model.graph):  # it changes a Scan's
+                return newer
     return model

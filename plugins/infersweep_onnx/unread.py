@@ -158,6 +158,11 @@ def _attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
 
 
 def _shapes(model: onnx.ModelProto) -> dict[str, Shape]:
+    known = ((name, one) for name, one in inferred_types(model).items() if one.HasField("shape"))
+    return {name: tuple(dim.dim_value or _DYNAMIC for dim in one.shape.dim) for name, one in known}
+
+
+def inferred_types(model: onnx.ModelProto) -> dict[str, Any]:
     """Infers shapes on a copy whose large weights are inputs: that is fast and fits protobuf."""
     graph = model.graph
     small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= _SMALL]
@@ -172,9 +177,6 @@ def _shapes(model: onnx.ModelProto) -> dict[str, Shape]:
     inferred = onnx.shape_inference.infer_shapes(
         helper.make_model(outline, opset_imports=model.opset_import), data_prop=True
     ).graph
-    shapes = {tensor.name: tuple(tensor.dims) for tensor in small}
-    for value in (*inferred.input, *inferred.value_info, *inferred.output):
-        tensor = value.type.tensor_type
-        if tensor.HasField("shape"):
-            shapes[value.name] = tuple(dim.dim_value or _DYNAMIC for dim in tensor.shape.dim)
-    return shapes
+    stored = (helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in small)
+    values = *stored, *inferred.input, *inferred.output, *inferred.value_info
+    return {value.name: value.type.tensor_type for value in values}

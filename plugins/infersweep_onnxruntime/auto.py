@@ -21,10 +21,10 @@ from infersweep.onnx_file import read_onnx
 from infersweep.steps import Facts
 from infersweep.workers.isolation import isolated, report_progress
 from infersweep_onnx import MODEL
+from infersweep_onnx.sensitivity import rank_layers
 from infersweep_onnxruntime import quantize
 from infersweep_onnxruntime.calibrate import OPERATORS
 from infersweep_onnxruntime.recipes import SEARCH, is_static, preparation, quantizer_settings
-from infersweep_onnxruntime.sensitivity import rank_layers
 
 LOG = "search.csv"
 DEFAULT_BUDGET = 180

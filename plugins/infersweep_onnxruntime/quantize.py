@@ -20,11 +20,11 @@ from infersweep_onnx import MODEL
 from infersweep_onnx.files import save
 from infersweep_onnx.graphs import all_weights, control_flow
 from infersweep_onnx.rewrites import folded
+from infersweep_onnx.tables import quantize_tables
 from infersweep_onnxruntime.calibrate import OPERATORS, PRODUCTS, RANGES
 from infersweep_onnxruntime.heads import unlike_heads
 from infersweep_onnxruntime.outliers import tame_outliers
 from infersweep_onnxruntime.recipes import QuantizerSettings
-from infersweep_onnxruntime.tables import quantize_tables
 
 _INT8_OPERATORS = ("Quantize", "Integer", "QLinear", "QAttention", "QGemm", "QEmbed")
 

@@ -2,13 +2,15 @@
 
 import os
 import shutil
+from dataclasses import replace
 from typing import ClassVar
 
 from infersweep.backend import Backend, Options, Request
+from infersweep.backend.recipes import DYNAMIC_INT8, STATIC_INT8
 from infersweep.cache import search_folder
 from infersweep.errors import UnsupportedError
 from infersweep.steps import Step
-from infersweep_onnx import static_model
+from infersweep_onnx import exact_model, static_model, statistics
 from infersweep_tvm.machine import Machine
 from infersweep_tvm.tuning.records import RECORDS, read_trials
 
@@ -28,6 +30,10 @@ class Tvm(Backend):
     fixes_shapes = True
     options = TvmOptions
     tunes = True
+    recipes = (
+        replace(DYNAMIC_INT8, fields=("keep_float",), may_calibrate=True),
+        replace(STATIC_INT8, fields=("keep_float",)),
+    )
     # TVM always applies the `exact` rewrites.
     supports: ClassVar = {"optimization": ["none", "exact"]}
 
@@ -36,7 +42,10 @@ class Tvm(Backend):
         manifest, tuning = request.manifest, request.manifest.tuning
         mcpu = manifest.backend.options.get("mcpu")
         machine = Machine(cpu=request.cpu.name, mcpu=mcpu, threads=len(request.cores))
-        gears = {f"gear{n}": static_model(request, gear) for n, gear in enumerate(request.gears)}
+        model = self._quantized(request) if manifest.quantization.name != "none" else None
+        gears = {
+            f"gear{n}": static_model(request, gear, model) for n, gear in enumerate(request.gears)
+        }
         arguments = {"machine": machine, "cpu": request.cpu, **gears}
         untuned = self.step("infersweep_tvm.build:compile_model", arguments)
         if not tuning.wanted:
@@ -56,6 +65,25 @@ class Tvm(Backend):
                 "journal": journal / RECORDS,
                 "shown_at": request.folder,
             },
+        )
+
+    def _quantized(self, request: Request) -> Step:
+        quantization = request.manifest.quantization
+        arguments: dict[str, object] = {
+            "model": exact_model(request),
+            "statistics": statistics(request),
+            "keep_float": quantization.keep_float or (),
+            "mcpu": request.manifest.backend.options.get("mcpu"),
+            "cpu": request.cpu,
+        }
+        if quantization.name == STATIC_INT8.name:
+            from infersweep.bench.search import Evaluator  # lazy: --help need not load SciPy
+
+            arguments |= {"calibration": request.calibration, "evaluator": Evaluator.of(request)}
+        return self.step(
+            "infersweep_tvm.quantization.step:quantize",
+            arguments,
+            code=("infersweep", "infersweep_onnx"),
         )
 
 

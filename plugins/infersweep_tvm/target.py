@@ -1,7 +1,8 @@
 """The CPU that kernels are written for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from infersweep.backend import Cpu
 from infersweep.errors import UnsupportedError, suggest
@@ -14,6 +15,8 @@ _INSTRUCTION_SETS = {
     "sse4.1": "sse4_1",
     "sse4.2": "sse4_2",
 }
+_DOT_PRODUCTS = {"avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni", "dotprod": "asimddp"}
+"""The same for the instructions that only int8 kernels use."""
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,17 @@ class Processor:
     lanes: int
     registers: int
     threads: int
+    dot: Literal["vnni", "pairs", "sdot", "portable"] = "portable"
+    """How it multiplies bytes. `pairs` is x86 without VNNI, which adds two products in 16 bits."""
 
     def lanes_for(self, extent: int) -> int:
         """The widest power-of-two vector that fits. Other widths are many times slower."""
         return min(self.lanes, 1 << (extent.bit_length() - 1))
 
 
-def llvm_target(mcpu: str | None = None, triple: str | None = None) -> Any:
+def llvm_target(
+    mcpu: str | None = None, triple: str | None = None, features: Sequence[str] = ()
+) -> Any:
     codegen = tvm.target.codegen
     settings = {"kind": "llvm", "mtriple": triple or codegen.llvm_get_system_triple()}
     known = [str(name) for name in codegen.llvm_get_cpu_archlist(tvm.target.Target(settings))]
@@ -37,12 +44,14 @@ def llvm_target(mcpu: str | None = None, triple: str | None = None) -> Any:
         raise UnsupportedError(
             f"LLVM has no CPU {mcpu} for this architecture. {suggest(mcpu, known)}"
         )
-    return tvm.target.Target(settings | {"mcpu": mcpu or codegen.llvm_get_system_cpu()})
+    chosen = {"mcpu": mcpu or codegen.llvm_get_system_cpu(), "mattr": list(features)}
+    return tvm.target.Target(settings | chosen)
 
 
-def instruction_sets(target: Any) -> list[str]:
+def instruction_sets(target: Any, with_int8: bool = False) -> list[str]:
     features = {str(name) for name in tvm.target.codegen.llvm_get_cpu_features(target)}
-    return sorted(linux for llvm, linux in _INSTRUCTION_SETS.items() if llvm in features)
+    known = _INSTRUCTION_SETS | (_DOT_PRODUCTS if with_int8 else {})
+    return sorted(linux for llvm, linux in known.items() if llvm in features)
 
 
 def runnable_target(mcpu: str | None, cpu: Cpu) -> Any:
@@ -50,27 +59,33 @@ def runnable_target(mcpu: str | None, cpu: Cpu) -> Any:
 
     Hypervisors hide instruction sets, so the CPU's model name alone is no guarantee.
     """
-    target = llvm_target(mcpu)
-    missing = [name for name in instruction_sets(target) if name not in cpu.instruction_sets]
-    if missing and mcpu:
+    has = set(cpu.instruction_sets)
+    if mcpu:
+        require_sets(instruction_sets(target := llvm_target(mcpu)), mcpu, cpu)
+        return target
+    is_x86 = cpu.architecture == "x86_64"
+    levels = [None, *(("x86-64-v4", "x86-64-v3", "x86-64") if is_x86 else ["generic"])]
+    name = next(one for one in levels if {*instruction_sets(llvm_target(one))} <= has)
+    dots = (pair for pair in _DOT_PRODUCTS.items() if pair[0].startswith("avx") == is_x86)
+    return llvm_target(name, features=["-+"[linux in has] + llvm for llvm, linux in dots])
+
+
+def require_sets(needed: Sequence[str], mcpu: str | None, cpu: Cpu) -> None:
+    if missing := [name for name in needed if name not in cpu.instruction_sets]:
         raise UnsupportedError(
             f"Code for {mcpu} needs {', '.join(missing)}, which this CPU lacks. Leave out "
             "backend.mcpu, or sweep on such a CPU."
         )
-    if missing:
-        levels = (
-            ("x86-64-v4", "x86-64-v3", "x86-64") if cpu.architecture == "x86_64" else ["generic"]
-        )
-        targets = map(llvm_target, levels)
-        return next(t for t in targets if set(instruction_sets(t)) <= set(cpu.instruction_sets))
-    return target
 
 
 def processor_of(target: Any, threads: int) -> Processor:
-    sets = instruction_sets(target)
+    sets = instruction_sets(target, with_int8=True)
     if "avx512f" in sets:
-        return Processor(lanes=16, registers=32, threads=threads)
+        without: Literal["pairs", "portable"] = "pairs" if "avx512bw" in sets else "portable"
+        return Processor(16, 32, threads, "vnni" if "avx512_vnni" in sets else without)
+    if "avx2" in sets:
+        return Processor(8, 16, threads, "vnni" if "avx_vnni" in sets else "pairs")
     if "avx" in sets:
-        return Processor(lanes=8, registers=16, threads=threads)
+        return Processor(8, 16, threads)
     is_arm = str(target.attrs["mtriple"]).startswith("aarch64")
-    return Processor(lanes=4, registers=32 if is_arm else 16, threads=threads)
+    return Processor(4, 32 if is_arm else 16, threads, "sdot" if "asimddp" in sets else "portable")

@@ -1,5 +1,10 @@
 """TVM at the edges of its operators: last bits, extreme values, bad indices, and what it lacks."""
 
+import ast
+import re
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -116,7 +121,6 @@ def test_old_opsets_are_upgraded(tmp_path):
     ("lines", "reason"),
     [
         ("n = NonMaxSuppression(x, s) y = Cast<to=1>(n)", "NonMaxSuppression depend on"),
-        ("q, k, z = DynamicQuantizeLinear(x) y = Cast<to=1>(q)", "quantized .* DynamicQuantize"),
         ("i = Cast<to=7>(s) d = ReduceMax<keepdims=0>(i) y = OneHot(i, d, two)", "graph's OneHot"),
         *(
             (
@@ -149,3 +153,30 @@ def test_a_failure_in_a_later_pass_names_the_operator_too(tmp_path, monkeypatch,
 def test_a_computed_index_outside_its_table_is_refused(tmp_path, operator):
     model = indexing(INDEXED[operator])
     refuses_only_bad_indices(built(model, tmp_path, {"x": np.ones((1, 2))}), model)
+
+
+@pytest.mark.parametrize(
+    ("layer", "gates", "more"),
+    [("LSTM", 4, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset=1"), ("RNN", 1, "")],
+)
+@pytest.mark.parametrize("lengths", ["", "n"])
+def test_recurrent_layers(tmp_path, layer, gates, more, lengths):
+    settings = f'hidden_size=6, direction="bidirectional"{more}'
+    line = f"y, last = {layer}<{settings}>(x, w, r, b, {lengths or chr(34) * 2}, first)"
+    sizes = {
+        "w": (2, 6 * gates, 5),
+        "r": (2, 6 * gates, 6),
+        "b": (2, 12 * gates),
+        "first": (2, 2, 6),
+    }
+    model = model_of("float[3, 2, 5] x, int32[2] n", line, outputs="y last", **sizes)
+    x = np.random.default_rng(0).standard_normal((3, 2, 5), "f")
+    agrees(model, tmp_path, atol=2e-5, x=x, n=np.int32([3, 2]))
+
+
+@pytest.mark.real
+def test_onnxs_own_operator_tests_are_right_or_unsupported_by_name():
+    printed = subprocess.check_output([sys.executable, "-m", "support.onnx_cases"], text=True)
+    counts = ast.literal_eval(printed.splitlines()[-1])
+    assert counts.keys() <= {"right", "unsupported"}, re.findall(".* (?:wrong|raises) .*", printed)
+    assert counts["right"] >= 0.9 * sum(counts.values())

@@ -54,7 +54,7 @@ def test_twelve_jobs_give_the_default_launchers_rows(
         pandas.read_csv(tmp_path / f"{name}/results.csv") for name in ("here", "there")
     )
     pandas.testing.assert_frame_equal(table[SAME], expected[SAME])
-    assert (len(table), table.speedup.count(), table.host.count()) == (12, 9, 12)
+    assert (len(table), table.speedup.count(), table.host.count()) == (12, 12, 12)
     assert len(list(tmp_path.glob("there/*/benchmark/baseline_samples.json"))) == 9
     parent, *children = logged(f"sqlite:///{tmp_path}/mlflow.db", "infersweep")
     assert [child.data.tags["mlflow.parentRunId"] for child in children] == [

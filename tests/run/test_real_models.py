@@ -24,7 +24,7 @@ def right(result):
 def test_distilbert_on_sst2(sweep, data):
     results = sweep("experiment=demo", f"dataset.path={data}/sst2/dev.tsv")
     assert [right(results[name]) for name in BACKENDS] == [794] * 3
-    assert right(results["onnxruntime-dynamic_int8"]) >= 785
+    assert min(right(results[f"{name}-dynamic_int8"]) for name in ("onnxruntime", "tvm")) >= 785
 
 
 def test_full_range_int8_is_judged_by_what_it_does_on_this_cpu(sweep, data):
@@ -80,7 +80,7 @@ def test_minilm_on_sts(sweep, data):
 def test_the_model_zoos_reference_outputs(sweep, data, tmp_path, name):
     (model,) = (data / "onnx" / name).glob("*.onnx")
     results = sweep(f"model.source={model}", "backend=onnxruntime,tvm")
-    assert results["tvm"].status == ("ok" if name == "mnist-8" else "unsupported")
+    assert results["tvm"].status == "ok"
     for job in (job for job, result in results.items() if result.status == "ok"):
         predict = infersweep.load(tmp_path / "out" / job)
         for case in model.parent.glob("test_data_set_*"):

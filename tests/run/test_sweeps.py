@@ -116,15 +116,15 @@ def test_what_a_backend_cannot_honour_is_unsupported(sweep, models):
     results = sweep(
         f"model.source={models}/dense.onnx",
         "input_shape=1x32",
-        "backend=pytorch,tvm,broken",
+        "backend=pytorch,openvino,broken",
         "quantization=none,dynamic_int8",
     )
     assert {job for job, result in results.items() if result.status == "ok"} == {
         "onnxruntime",
-        "tvm",
+        "openvino",
     }
     assert "no source=onnx" in results["pytorch"].reason
-    assert "no quantization=dynamic_int8" in results["tvm-dynamic_int8"].reason
+    assert "no quantization=dynamic_int8" in results["openvino-dynamic_int8"].reason
     assert "pip install --force-reinstall faulty" in results["broken"].reason
     assert results["broken"].status == "unsupported"
 

@@ -16,8 +16,8 @@ from infersweep.plan.expansion import plan
 from infersweep.results.verdict import succeeded
 from infersweep.serving.tensors import RefusedError
 from infersweep.tasks.comparator import losses
+from infersweep_onnx.sensitivity import rank_layers
 from infersweep_onnxruntime.recipes import QuantizerSettings
-from infersweep_onnxruntime.sensitivity import rank_layers
 from support.tiny_models import graph
 
 TOKENS = "int64[N, L] input_ids, int64[N, L] attention_mask"

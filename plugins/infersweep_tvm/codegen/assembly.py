@@ -1,7 +1,6 @@
 """Compiles a program with chosen schedules into an artifact, through Relax."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from infersweep.serving.tensors import Shape
 from infersweep_tvm.codegen.generic import scheduled
 from infersweep_tvm.codegen.weights import WeightsFile
 from infersweep_tvm.frontend.graph import with_arguments
-from infersweep_tvm.kernels.base import OWN_KERNEL, Schedule
+from infersweep_tvm.kernels.base import Schedule
+from infersweep_tvm.kernels.workload import OWN_KERNEL
 from infersweep_tvm.library import relax, tirx, tvm
 from infersweep_tvm.lowering.program import Launch, Program, Tensor, View, shared_packing
 from infersweep_tvm.session import DESCRIPTION, LIBRARY, WEIGHTS
@@ -100,11 +100,9 @@ class _ModuleWriter:
             with builder.dataflow():
                 for step in program.steps:
                     if isinstance(step, Launch):
-                        expr = self._launch(step)
-                    else:
-                        expr = with_arguments(
-                            step.expr, iter(self._dense(step.inputs)).__next__, adopt
-                        )
+                        self._launch(step)
+                        continue
+                    expr = with_arguments(step.expr, iter(self._dense(step.inputs)).__next__, adopt)
                     self._values[step.output] = builder.emit(expr)
                 views = [*program.outputs.values(), *(flag for _, flag in program.checks)]
                 result = builder.emit_output(relax.Tuple(self._dense(views)))
@@ -113,17 +111,28 @@ class _ModuleWriter:
         checks = [message for message, _ in program.checks]
         return {"shapes": shapes, "weights": list(self._parameters), "checks": checks}
 
-    def _launch(self, step: Launch) -> Any:
+    def _launch(self, step: Launch) -> None:
         workload, schedule = step.workload, self.schedules[step.workload.name]
-        arguments = [self._value(tensor, (math.prod(tensor.shape),)) for tensor in step.inputs]
-        if (packed := step.packed(schedule, self.processor)) is not None:
-            arguments.append(self._stored(packed))
-        arguments += [self._value(tensor, (math.prod(tensor.shape),)) for tensor in step.operands]
+        packed, tensors = step.packed(schedule, self.processor), iter(step.inputs + step.operands)
+        constants: dict[str, Any] = step.constants | {"weights": packed}
+        arguments, results = [], []
+        for role, size, dtype in workload.arguments(packed):
+            if role == "output":
+                results.append(relax.TensorType((size,), dtype))
+            elif role in constants:
+                arguments.append(self._stored(constants[role]))
+            else:
+                tensor = next(tensors)
+                arguments.append(
+                    self._values[tensor] if dtype == "uint8" else self._value(tensor, (size,))
+                )
         if workload.name not in self._kernels:
             function = workload.function(schedule, self.processor, packed)
             self._kernels[workload.name] = self.builder.add_func(function, workload.name)
-        result = relax.TensorType(step.output.shape, "float32")
-        return relax.call_tir(self._kernels[workload.name], arguments, result)
+        kind = results if results[1:] else results[0]
+        value = self.builder.emit(relax.call_tir(self._kernels[workload.name], arguments, kind))
+        for number, tensor in enumerate(step.outputs):
+            self._values[tensor] = self.builder.emit(value[number]) if results[1:] else value
 
     def _dense(self, views: Iterable[View]) -> list[Any]:
         return [self._value(view.tensor, view.layout.shape) for view in views]

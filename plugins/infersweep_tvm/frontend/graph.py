@@ -1,16 +1,19 @@
-"""Reads an ONNX model through Relax into plain nodes that are quick to match."""
+"""Reads an ONNX model through Relax into a graph of plain nodes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
+from infersweep_tvm.frontend.bytes import in_bytes, with_smoothing
+from infersweep_tvm.frontend.expansions import expanded
 from infersweep_tvm.frontend.importer import import_onnx, static_shape
+from infersweep_tvm.frontend.nodes import Node, constant_node
+from infersweep_tvm.frontend.weights import take_weights
 from infersweep_tvm.library import relax, tvm
 
 _DISCONTINUOUS = (
@@ -24,36 +27,6 @@ _INEXACT = (
     *("nn.softmax", "sigmoid", "tanh"),
 )
 """Runtimes differ in the last bit of these operators even on identical inputs."""
-
-
-@dataclass(eq=False)
-class Node:
-    op: str
-    """Relax's name without its prefix, or `input`, `constant` or `tuple`."""
-    args: list["Node"]
-    shape: Shape
-    dtype: str
-    expr: Any = None
-    """The Relax expression, for operators that are left to TVM."""
-    constant: NDArray[Any] | None = None
-    users: list["Node"] = field(default_factory=list, repr=False)
-    exact: bool = False
-    """Whether a discontinuous operator depends on it, so that it must round as ONNX says."""
-
-    @property
-    def attrs(self) -> Any:
-        return self.expr.attrs
-
-    @property
-    def scalar(self) -> float | None:
-        return (
-            None if self.constant is None or self.constant.size > 1 else float(self.constant.item())
-        )
-
-    @property
-    def is_float(self) -> bool:
-        """Whether the node and its arguments are non-empty float32, as custom kernels require."""
-        return all(node.dtype == "float32" and all(node.shape) for node in (self, *self.args))
 
 
 @dataclass(frozen=True)
@@ -70,19 +43,26 @@ class Graph:
 
 def read_graph(path: Path, shared: Callable[[Any], Any] = np.asarray) -> Graph:
     """`shared` may swap a constant for an equal one that is already in memory."""
-    return graph_of(onnx.load(path), shared)
+    return graph_of(expanded(onnx.load(path)), shared)
 
 
 def graph_of(model: onnx.ModelProto, shared: Callable[[Any], Any] = np.asarray) -> Graph:
+    weights = take_weights(model.graph)
     module, messages = import_onnx(model)
     main = module["main"]
     known = {var: Node("input", [], *_type_of(var)) for var in main.params}
+    inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
+    for name, integers in weights.items():
+        node, is_matrix = inputs.pop(name), len(integers.shape) == 2
+        node.op, node.integers = "constant", integers.with_values(shared(integers.values))
+        by_output = integers.scales.reshape(-1, *[1] * (0 if is_matrix else len(node.shape) - 1))
+        node.constant = shared(integers.values * by_output)
 
     def node_for(expr: Any) -> Node:
         if isinstance(expr, relax.Var):
             return known[expr]
         if isinstance(expr, tvm.ir.GenericConst):
-            return _constant(shared(expr.value.numpy()))
+            return constant_node(shared(expr.value.numpy()))
         op = expr.op.name.removeprefix("relax.") if isinstance(expr, relax.Call) else "tuple"
         return Node(op, [node_for(t) for t in _tensors(expr)], *_type_of(expr), expr)
 
@@ -95,7 +75,6 @@ def graph_of(model: onnx.ModelProto, shared: Callable[[Any], Any] = np.asarray) 
     results = _simplify_graph(result.args if len(names + messages) > 1 else [result])
     outputs = dict(zip(names, results[: len(names)], strict=True))
     checks = list(zip(messages, results[len(names) :], strict=True))
-    inputs = {v.name: known[var] for v, var in zip(model.graph.input, main.params, strict=True)}
     nodes = _topological_order([*inputs.values(), *results])
     for node in nodes:
         for argument in node.args:
@@ -144,13 +123,9 @@ def _type_of(expr: Any) -> tuple[Shape, str]:
     return shape, str(expr.ty.dtype)
 
 
-def _constant(value: Any) -> Node:
-    array = np.asarray(value, np.float32 if isinstance(value, float) else None)
-    return Node("constant", [], array.shape, array.dtype.name, constant=array)
-
-
 def _simplify_graph(results: list[Node]) -> list[Node]:
-    nodes, simplified = _topological_order(results), dict[Node, Node]()
+    stored, simplified = dict[object, Node | None](), dict[Node, Node]()
+    nodes = _topological_order(results)
     for node in reversed(nodes):
         is_discontinuous = node.op in _DISCONTINUOUS and not (
             node.op == "astype" and "float" in node.dtype
@@ -159,7 +134,7 @@ def _simplify_graph(results: list[Node]) -> list[Node]:
             argument.exact |= is_discontinuous or (node.exact and node.op not in _INEXACT)
     for node in nodes:
         node.args = [simplified[argument] for argument in node.args]
-        simplified[node] = _simplified(node)
+        simplified[node] = in_bytes(node, stored) or _simplified(node)
     return [simplified[node] for node in results]
 
 
@@ -175,18 +150,22 @@ def _simplified(node: Node) -> Node:
     if node.op == "divide" and last.constant is not None and not node.exact:
         sizes = abs(last.constant)
         if np.all((sizes > 1e-30) & (sizes < 1e30)):
-            return like("multiply", first, _constant(1 / last.constant))
+            return like("multiply", first, constant_node(1 / last.constant))
     if node.op == "power" and last.scalar in (2, 3):
         square = like("square", first)
         return square if last.scalar == 2 else like("multiply", square, first)
     if node.op == "clip":
-        return like("clip", first, *(_constant(float(bound.value)) for bound in node.expr.args[1:]))
+        return like(
+            "clip", first, *(constant_node(float(bound.value)) for bound in node.expr.args[1:])
+        )
     if node.op == "nn.leakyrelu":
-        return like(node.op, first, _constant(float(node.attrs.alpha)))
+        return like(node.op, first, constant_node(float(node.attrs.alpha)))
     if node.op == "nn.layer_norm" and [a % len(node.shape) for a in node.attrs.axes] == [
         len(node.shape) - 1
     ]:
         return like("add", like("multiply", like("normalise", first), node.args[1]), last)
+    if node.op == "matmul" and last.integers:
+        return with_smoothing(node)
     if node.op == "matmul" and last.constant is None:  # scale the scores, not queries and keys
         for side, factor in enumerate(node.args):
             is_scaled = factor.op == "multiply" and factor.args[1].scalar is not None

@@ -1,10 +1,11 @@
 """TVM's ONNX importer, patched where it would be wrong or hide an operator from fusion."""
 
-import re
 import traceback
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import onnx
 
 from infersweep.errors import UnsupportedError, in_brief
@@ -15,18 +16,12 @@ from infersweep_tvm.frontend.indices import bounded, table_sizes
 from infersweep_tvm.library import ONNXGraphImporter, relax, tirx, tvm
 
 USE_ANOTHER = "Run this model with backend=onnxruntime."
-_QUANTIZED = re.compile("[qQ]uantize|Integer|NBits|^Q(?!uick)")
 _PAIRWISE = {"Max": relax.op.maximum, "Min": relax.op.minimum, "Sum": relax.op.add}
 
 
 def import_onnx(model: onnx.ModelProto) -> tuple[Any, list[str]]:
     """Returns a module and each index check's message. The checks' flags follow the outputs."""
     graph = model.graph
-    if quantized := sorted({n.op_type for n in graph.node if _QUANTIZED.search(n.op_type)}):
-        raise UnsupportedError(
-            f"TVM runs no quantized graph, and this one has {', '.join(quantized)}. Give the fp32 "
-            "model, or use backend=onnxruntime."
-        )
     if branching := control_flow(graph):
         raise UnsupportedError(
             f"The branches of the graph's {branching} depend on the data. {USE_ANOTHER}"
@@ -64,7 +59,7 @@ def static_shape(expr: Any) -> Shape | None:
 
 class _Importer(ONNXGraphImporter):  # type: ignore[misc]
     def __init__(self, shapes: dict[str, list[int]]) -> None:
-        super().__init__(shapes, "float32")
+        super().__init__(shapes, "float32", sanitize=False)
         self.checks: list[tuple[str, Any]] = []
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
@@ -136,9 +131,50 @@ class _Importer(ONNXGraphImporter):  # type: ignore[misc]
         if name == "Conv" and attributes.get("auto_pad", b"").startswith(b"SAME"):
             attributes["pads"] = _same_padding(x, inputs[1], attributes)
             del attributes["auto_pad"]
+        if name in ("ReduceMax", "ReduceMin") and isinstance(x.ty, relax.TensorType):
+            return self._extreme(name, inputs, attributes, version)
+        if name == "Split" and (parts := self._split(inputs, attributes)):
+            return relax.Tuple(parts) if parts[1:] else parts[0]
         if name == "Concat" and (filled := [one for one in inputs if all(_shape(one))]):
             inputs = filled
         return super()._convert_operator(name, inputs, attributes, version)
+
+    def _extreme(self, name: str, inputs: Any, attributes: Any, version: int) -> Any:
+        """TVM reduces no booleans, and starts from the largest finite float, not from infinity."""
+        op, x, dtype, convert = (
+            relax.op,
+            inputs[0],
+            str(inputs[0].ty.dtype),
+            super()._convert_operator,
+        )
+
+        def reduced(kind: str, value: Any) -> Any:
+            inputs[0] = self.bb.normalize(value)
+            return self.bb.normalize(convert(kind, inputs, attributes, version))
+
+        if dtype == "bool":
+            return op.greater(reduced(name, op.astype(x, "int32")), relax.const(0, "int32"))
+        if "float" not in dtype:
+            return reduced(name, x)
+        infinity = relax.const(-np.inf if name == "ReduceMax" else np.inf, dtype)
+        has_other = reduced("ReduceMax", op.astype(op.not_equal(x, infinity), "int32"))
+        return op.where(op.greater(has_other, relax.const(0, "int32")), reduced(name, x), infinity)
+
+    def _split(self, inputs: Any, attributes: Any) -> list[Any]:
+        """Slices are views, where a split would copy."""
+        shape, count = _shape(inputs[0]), attributes["tvm_custom"]["num_outputs"]
+        if not shape or not isinstance(inputs[0].ty, relax.TensorType):
+            return []
+        axis, sizes = attributes.get("axis", 0) % len(shape), attributes.get("split")
+        if inputs[1] is not None:
+            if not isinstance(inputs[1], tvm.ir.GenericConst):
+                return []
+            sizes = inputs[1].value.numpy().tolist()
+        ends = np.cumsum([0, *(sizes or [-(-shape[axis] // count)] * count)]).clip(max=shape[axis])
+        slices = (
+            relax.op.strided_slice(inputs[0], [axis], [a], [b]) for a, b in pairwise(ends.tolist())
+        )
+        return list(map(self.bb.emit, slices))
 
     def _pairwise(self, name: str, a: Any, b: Any) -> Any:
         result = _PAIRWISE[name](a, b)

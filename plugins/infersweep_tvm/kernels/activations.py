@@ -4,14 +4,24 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from infersweep_tvm.kernels.code import Code, lanes_of, splat
+from infersweep_tvm.kernels.code import ROUND_TO_INTEGER, Code, lanes_of, splat
 from infersweep_tvm.library import Expr, tirx
 
-_ROUND_TO_INTEGER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
 _EXP_TAYLOR = [1 / math.factorial(power) for power in range(7)]
 # Abramowitz and Stegun 7.1.26: off by at most 1.5e-7.
 _ERF_P, _ERF_A = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# A minimax fit by odd powers, which reaches 1 at its end.
+_ERF_REACH = 2.7
+_ERF_ODD = (
+    1.1275894,
+    -0.37158862,
+    0.10517703,
+    -0.020955816,
+    2.7148211e-3,
+    -2.0186009e-4,
+    6.4592548e-6,
+)
 
 
 def exp(code: Code, x: Expr) -> Expr:
@@ -35,8 +45,8 @@ def quick_exp(code: Code, x: Expr) -> Expr:
 def _split_exp(code: Code, x: Expr) -> tuple[Expr, Expr]:
     """Splits e^x into e^r 2^n. Only the low bits of n are valid, and only those are used."""
     x = code.let(x)
-    shifted = code.let(x * math.log2(math.e) + _ROUND_TO_INTEGER)
-    n = code.let(shifted - _ROUND_TO_INTEGER)
+    shifted = code.let(x * math.log2(math.e) + ROUND_TO_INTEGER)
+    n = code.let(shifted - ROUND_TO_INTEGER)
     r = code.let(n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x))
     bits = tirx.reinterpret(str(x.ty).replace("float", "int"), shifted)
     return _polynomial(r, _EXP_TAYLOR), bits
@@ -50,6 +60,13 @@ def erf(code: Code, x: Expr) -> Expr:
     t = code.let(1.0 / (tirx.abs(x) * _ERF_P + 1.0))
     size = code.let(1.0 - _polynomial(t, _ERF_A) * t * quick_exp(code, code.let(x * x * -1.0)))
     return tirx.Select(x < 0.0, size * -1.0, size)
+
+
+def rough_erf(code: Code, x: Expr) -> Expr:
+    """Off by at most 2e-4, far less than an 8-bit step, in a third of the operations."""
+    lanes = lanes_of(x)
+    x = code.let(clip(code, x, splat(-_ERF_REACH, lanes), splat(_ERF_REACH, lanes)))
+    return x * _polynomial(code.let(x * x), _ERF_ODD)
 
 
 def sigmoid(code: Code, x: Expr) -> Expr:
@@ -108,10 +125,13 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "clip": clip,
     "exp": exp,
     "erf": erf,
+    "rough_erf": rough_erf,
+    "identity": lambda code, x: x,
     "sigmoid": sigmoid,
     "tanh": tanh,
     "nn.silu": lambda code, x: x * sigmoid(code, x),
     "nn.gelu": lambda code, x: x * 0.5 * (erf(code, code.let(x * math.sqrt(0.5))) + 1.0),
+    "rough_nn.gelu": lambda code, x: x * (rough_erf(code, x * math.sqrt(0.5)) * 0.5 + 0.5),
     "nn.gelu_tanh": lambda code, x: (
         x * sigmoid(code, code.let((x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi)))
     ),

@@ -32,6 +32,10 @@ class Attention(Kernel):
     def columns(self) -> int:
         return self.values.shape[3]
 
+    @property
+    def block_sizes(self) -> Sequence[int]:
+        return [self.columns]
+
     def default(self, processor: Processor) -> Schedule:
         batch, heads, length, _ = self.queries.shape
         height, vectors = ranked_tiles(length, self.columns, processor)[0]
@@ -81,9 +85,10 @@ class Attention(Kernel):
                         return scores.load(row * pitch + column, lanes)
 
                     scales.store(row, exponentiate(code, span, read, scores, row * pitch))
-                for row, column, total in by_values.times(tile, scores, 0, (pitch, 1)):
-                    line = (image * length + first + row) * heads + head
-                    out.store(line, column, total * scales.load(row))
+                top = code.let((image * length + first) * heads + head)
+                with out.patch(top, 0, self.columns, tiles.height(tile), tallest, heads) as patch:
+                    for row, column, total in by_values.times(tile, scores, 0, (pitch, 1)):
+                        patch.store(row, column, total * scales.load(row))
 
 
 class _Packed:

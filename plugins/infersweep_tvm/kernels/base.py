@@ -1,28 +1,24 @@
 """What every kernel provides."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infersweep.serving.tensors import Shape, format_shape
-from infersweep_tvm.kernels.code import Buffer, Code, lanes_of
+from infersweep_tvm.kernels.code import Buffer, Code, lanes_of, quotient
 from infersweep_tvm.kernels.formula import Formula
+from infersweep_tvm.kernels.storage import BlockWriter
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
 
 Schedule = dict[str, int]
 Weights = NDArray[np.float32]
 
-OWN_KERNEL = "infersweep.kernel"
-_OPAQUE = 8  # the op_pattern that Relax fuses with nothing
 WORTH_THREADS = 2_000
 """The vector operation count below which starting threads costs more than it saves."""
 
@@ -31,23 +27,69 @@ WORTH_THREADS = 2_000
 class Output:
     """Applies the epilogue to a kernel's results, and stores them."""
 
-    buffer: Buffer
+    code: Code
+    buffer: Buffer | None
+    """None if the results are read only through `writer`."""
     columns: int
     epilogue: Formula
     operands: Sequence[Buffer]
+    writer: BlockWriter | None = None
 
-    def store(self, row: Expr, column: Expr, value: Expr) -> None:
-        code = self.buffer.code
+    def store(self, row: Expr, column: Expr, value: Expr) -> Expr:
+        code = self.code
         row, column = code.let(row), code.let(column)
         result = self.epilogue.evaluate(code, self.operands, row, column, lanes_of(value), value)
-        self.buffer.store(row * self.columns + column, result)
+        if self.buffer:
+            self.buffer.store(row * self.columns + column, result)
+        return result
+
+    @contextmanager
+    def patch(
+        self, top: Expr, left: Expr, width: int, height: Expr = 1, tallest: int = 1, step: int = 1
+    ) -> Iterator["Patch"]:
+        """Stores a few rows, `step` apart, and then quantizes them if that is wanted."""
+        code, writer = self.code, self.writer
+        kept = code.scratch(tallest * width) if writer else None
+        yield (patch := Patch(self, top, step, left, width, kept))
+        if not (writer and kept):
+            return
+        for row in code.loop(height):
+            for block in code.loop(width // writer.blocks.size):
+                column = code.let(block * writer.blocks.size)
+                at = code.let(patch.row_of(row) * self.columns + left + column)
+                writer.write(at, kept, row * width + column)
 
     def prefetch(self, row: Expr, column: Expr) -> None:
         """Prefetches output lines: stores that miss the cache wait in turn, prefetches overlap."""
-        self.buffer.prefetch(row * self.columns + column, to_write=True)
+        for buffer in filter(None, [self.buffer, self.writer.values if self.writer else None]):
+            buffer.prefetch(row * self.columns + column, to_write=True)
         for operand, buffer in zip(self.epilogue.operands, self.operands, strict=True):
             if operand.column_stride == 1 and any(stride for _, stride in operand.rows):
                 buffer.prefetch(operand.at(row, column))
+
+
+@dataclass(frozen=True)
+class Patch:
+    out: Output
+    top: Expr
+    step: int
+    left: Expr
+    width: int
+    kept: Buffer | None
+
+    def row_of(self, row: Expr) -> Expr:
+        return self.top + row * self.step
+
+    def store(self, row: Expr, column: Expr, value: Expr) -> None:
+        """`row` counts within the patch, and `column` within the output."""
+        out, line = self.out, self.row_of(row)
+        result = out.store(line, column, value)
+        if out.writer and self.kept:
+            length, at = out.writer.blocks.length, line * out.columns + column
+            within = column if length == out.columns else at - quotient(at, length) * length
+            self.kept.store(
+                row * self.width + column - self.left, out.writer.smooth(within, result)
+            )
 
 
 class Kernel(ABC):
@@ -60,6 +102,11 @@ class Kernel(ABC):
     @abstractmethod
     def write(self, code: Code, schedule: Schedule, inputs: Sequence[Buffer], out: Output) -> None:
         """The packed weights, if there are any, are the last input."""
+
+    @property
+    def block_sizes(self) -> Sequence[int]:
+        """How many columns it can finish at once, and so quantize under one scale. Best first."""
+        return ()
 
     def default(self, processor: Processor) -> Schedule:
         return {}
@@ -74,44 +121,9 @@ class Kernel(ABC):
         distinct.pop(frozenset(self.default(processor).items()), None)
         return list(distinct.values())
 
-    def pack(self, weights: Weights, schedule: Schedule, processor: Processor) -> Weights:
+    def pack(self, weights: Any, schedule: Schedule, processor: Processor) -> Weights:
         """Lays constant weights out in the order that the schedule reads them."""
-        return weights
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A kernel with its epilogue and its buffers' sizes. Equal ones are built and tuned once."""
-
-    kernel: Kernel
-    epilogue: Formula
-    inputs: tuple[int, ...]
-    weights: Shape | None
-    operands: tuple[int, ...]
-    output: int
-
-    @cached_property
-    def name(self) -> str:
-        hashed = hashlib.sha256(json.dumps(repr(self)).encode())  # stored records use these names
-        return f"{type(self.kernel).__name__.lower()}_{hashed.hexdigest()[:12]}"
-
-    @property
-    def sizes(self) -> str:
-        """The sizes as a profile shows them."""
-        weights = f" from {format_shape(self.weights)}" if self.weights else ""
-        return f"{self.output // self.kernel.columns}x{self.kernel.columns}{weights}"
-
-    def function(self, schedule: Schedule, processor: Processor, packed: Weights | None) -> Any:
-        code = Code(processor)
-        input_sizes = [*self.inputs, *([] if packed is None else [packed.size])]
-        inputs, operands = (
-            [Buffer(code, n) for n in sizes] for sizes in (input_sizes, self.operands)
-        )
-        output = Buffer(code, self.output)
-        out = Output(output, self.kernel.columns, self.epilogue, operands)
-        self.kernel.write(code, schedule, inputs, out)
-        attributes = {OWN_KERNEL: True, "op_pattern": _OPAQUE, "tirx.noalias": True}
-        return code.function([*inputs, *operands, output]).with_attr(attributes)
+        return np.asarray(weights)
 
 
 def packing(schedule: Schedule) -> object:

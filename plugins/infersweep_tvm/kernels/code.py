@@ -13,6 +13,11 @@ from infersweep_tvm.target import Processor
 
 _LARGEST_ON_STACK = 32_768  # floats; anything larger comes from TVM's per-thread pool
 _PREFETCH_TO_L2 = 2
+ROUND_TO_INTEGER = 1.5 * 2**23
+"""Adding it to a float leaves the nearest integer in the low bits."""
+CHAINS = 4  # independent sums, to hide the latency of an addition
+Read = Callable[[Expr, int], Expr]
+"""Loads values, given a column and a number of lanes."""
 
 
 class Code:
@@ -74,8 +79,8 @@ class Code:
         self.emit(tirx.Bind(variable, value))
         return variable
 
-    def scratch(self, size: int) -> "Buffer":
-        buffer = Buffer(self, size)
+    def scratch(self, size: int, dtype: str = "float32") -> "Buffer":
+        buffer = Buffer(self, size, dtype)
         on_stack = {"disable_lower_builtin": _index(1)} if size <= _LARGEST_ON_STACK else {}
         self.emit(tirx.AllocBuffer(buffer.tir, annotations=on_stack))
         return buffer
@@ -85,11 +90,19 @@ class Code:
 
 
 class Buffer:
-    """A flat array of floats."""
+    """A flat array."""
 
-    def __init__(self, code: Code, size: int) -> None:
-        self.code = code
-        self.tir = tirx.decl_buffer((_index(size),), "float32", "data", layout=None)
+    def __init__(self, code: Code, size: int, dtype: str = "float32") -> None:
+        self.code, self.dtype = code, dtype
+        self.tir = tirx.decl_buffer((_index(size),), dtype, "data", layout=None)
+
+    @property
+    def raw(self) -> "Buffer":
+        """The same memory, read and written as it is stored."""
+        return self
+
+    def raw_zero(self) -> Expr:
+        return tirx.const(0, self.dtype)
 
     def load(self, at: Expr, lanes: int = 1, stride: int = 1) -> Expr:
         if stride == 0:
@@ -101,7 +114,7 @@ class Buffer:
 
     def prefetch(self, at: Expr, *, to_write: bool = False) -> None:
         """Never faults, so `at` may lie past the end."""
-        address = tirx.address_of(self.load(at))
+        address = tirx.address_of(self.raw.load(at))
         call = tirx.call_intrin("void", "tirx.prefetch", address, int(to_write), _PREFETCH_TO_L2, 1)
         self.code.emit(tirx.Evaluate(call))
 
@@ -111,7 +124,7 @@ class Register:
 
     def __init__(self, code: Code, value: Expr) -> None:
         self.lanes = lanes_of(value)
-        self.buffer = code.scratch(self.lanes)
+        self.buffer = code.scratch(self.lanes, str(value.ty).partition("x")[0])
         self.set(value)
 
     @property
@@ -126,6 +139,20 @@ def lanes_of(value: Expr) -> int:
     return int(str(value.ty).partition("x")[2] or 1)
 
 
+def cast(value: Expr, dtype: str) -> Expr:
+    return tirx.Cast(vector_type(dtype, lanes_of(value)), value)
+
+
+def bits_as(value: Expr, dtype: str) -> Expr:
+    """The same bits, as however many values of `dtype` they make."""
+    old, new = (tvm.DataType(one) for one in (str(value.ty), dtype))
+    return tirx.reinterpret(vector_type(dtype, old.bits * old.lanes // new.bits), value)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return f"{dtype}x{lanes}" if lanes > 1 else dtype
+
+
 def splat(value: Expr, lanes: int) -> Expr:
     scalar = tirx.const(value, "float32") if isinstance(value, int | float) else value
     return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
@@ -137,6 +164,37 @@ def across_lanes(code: Code, vector: Expr, combine: Callable[[Expr, Expr], Expr]
         halves = range(lanes // 2), range(lanes // 2, lanes)
         vector = combine(*(tirx.Shuffle(whole, list(half)) for half in halves))
     return code.let(vector)
+
+
+def spans(code: Code, width: int, start: int = 0) -> Iterator[tuple[Expr, int]]:
+    """Covers each column once, without overlap: whole vectors in a loop, then narrower ones."""
+    while start < width:
+        lanes = code.processor.lanes_for(width - start)
+        count = (width - start) // lanes
+        for vector in code.loop(count):
+            yield start + vector * lanes, lanes
+        start += count * lanes
+
+
+def fold(
+    code: Code, width: int, read: Read, combine: Callable[[Expr, Expr], Expr], neutral: float
+) -> Expr:
+    lanes = code.processor.lanes_for(width)
+    count = min(CHAINS, width // lanes)
+    chains = [code.register(splat(neutral, lanes)) for _ in range(count)]
+    for group in code.loop(width // (count * lanes)):
+        for index, chain in enumerate(chains):
+            chain.set(combine(chain.value, read((group * count + index) * lanes, lanes)))
+    for chain in chains[1:]:
+        chains[0].set(combine(chains[0].value, chain.value))
+    rest = code.register(splat(neutral, 1))
+    for column, narrow in spans(code, width, start=width - width % (count * lanes)):
+        value = read(column, narrow)
+        if narrow == lanes:
+            chains[0].set(combine(chains[0].value, value))
+        else:
+            rest.set(combine(rest.value, across_lanes(code, value, combine)))
+    return code.let(combine(across_lanes(code, chains[0].value, combine), rest.value))
 
 
 def quotient(index: Expr, divisor: int) -> Expr:

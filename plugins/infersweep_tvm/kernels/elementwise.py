@@ -24,10 +24,11 @@ class Elementwise(Kernel):
         lanes = code.processor.lanes_for(self.width)
         vectors = ceil_div(self.width, lanes)
         threaded = self.rows * vectors >= WORTH_THREADS
-        by_rows = self.rows >= 4 * code.processor.threads
+        by_rows = self.rows >= 4 * code.processor.threads or bool(out.writer)
         for row in code.loop(self.rows, parallel=threaded and by_rows):
-            for vector in code.loop(vectors, parallel=threaded and not by_rows):
-                out.store(row, vector_start(vector, lanes, self.width), splat(0.0, lanes))
+            with out.patch(row, 0, self.width) as patch:
+                for vector in code.loop(vectors, parallel=threaded and not by_rows):
+                    patch.store(0, vector_start(vector, lanes, self.width), splat(0.0, lanes))
 
 
 @dataclass(frozen=True)

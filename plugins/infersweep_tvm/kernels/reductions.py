@@ -2,28 +2,27 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from infersweep_tvm.kernels.activations import exp, quick_exp
 from infersweep_tvm.kernels.base import WORTH_THREADS, Kernel, Output, Schedule
 from infersweep_tvm.kernels.code import (
+    CHAINS,
     Buffer,
     Code,
-    across_lanes,
+    Read,
     ceil_div,
+    fold,
     offset_in,
+    spans,
     splat,
     unravel,
     vector_start,
 )
 from infersweep_tvm.kernels.layout import Axes, extent_of
 from infersweep_tvm.library import Expr, tirx
-
-Read = Callable[[Expr, int], Expr]
-"""Loads values, given a column and a number of lanes."""
-_CHAINS = 4  # independent sums, to hide the latency of an addition
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,10 @@ class Rowwise(Kernel):
     @property
     def columns(self) -> int:
         return 1 if self.kind == "mean" else self.width
+
+    @property
+    def block_sizes(self) -> Sequence[int]:
+        return [self.width] * (self.kind == "normalise")
 
     def write(self, code: Code, schedule: Schedule, inputs: Sequence[Buffer], out: Output) -> None:
         rows, width = extent_of(self.rows), self.width
@@ -67,8 +70,9 @@ class Rowwise(Kernel):
 
             variance = fold(code, width, squared, operator.add, 0.0) * (1 / width)
             scale = code.let(1.0 / tirx.sqrt(variance + self.epsilon))
-            for column, lanes in spans(code, width):
-                out.store(row, column, (read(column, lanes) - mean) * scale)
+            with out.patch(row, 0, width) as patch:
+                for column, lanes in spans(code, width):
+                    patch.store(0, column, (read(column, lanes) - mean) * scale)
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class ColumnMean(Kernel):
         lanes, count = code.processor.lanes_for(self.width), extent_of(self.over)
         extents = extent_of(self.rows), ceil_div(self.width, lanes)
         *outer, (extent, stride) = self.over or ((1, 0),)
-        chains = next(n for n in range(2 * _CHAINS, 0, -1) if extent % n == 0)
+        chains = next(n for n in range(2 * CHAINS, 0, -1) if extent % n == 0)
         threaded = 4 * math.prod(extents) * count >= WORTH_THREADS
         for piece in code.loop(math.prod(extents), parallel=threaded):
             row, vector = unravel(piece, extents)
@@ -99,37 +103,6 @@ class ColumnMean(Kernel):
                 for chain, total in enumerate(sums):
                     total.set(total.value + inputs[0].load(start + at + chain * stride, lanes))
             out.store(row, column, sum((t.value for t in sums[1:]), sums[0].value) / float(count))
-
-
-def spans(code: Code, width: int, start: int = 0) -> Iterator[tuple[Expr, int]]:
-    """Covers each column once, without overlap: whole vectors in a loop, then narrower ones."""
-    while start < width:
-        lanes = code.processor.lanes_for(width - start)
-        count = (width - start) // lanes
-        for vector in code.loop(count):
-            yield start + vector * lanes, lanes
-        start += count * lanes
-
-
-def fold(
-    code: Code, width: int, read: Read, combine: Callable[[Expr, Expr], Expr], neutral: float
-) -> Expr:
-    lanes = code.processor.lanes_for(width)
-    count = min(_CHAINS, width // lanes)
-    chains = [code.register(splat(neutral, lanes)) for _ in range(count)]
-    for group in code.loop(width // (count * lanes)):
-        for index, chain in enumerate(chains):
-            chain.set(combine(chain.value, read((group * count + index) * lanes, lanes)))
-    for chain in chains[1:]:
-        chains[0].set(combine(chains[0].value, chain.value))
-    rest = code.register(splat(neutral, 1))
-    for column, narrow in spans(code, width, start=width - width % (count * lanes)):
-        value = read(column, narrow)
-        if narrow == lanes:
-            chains[0].set(combine(chains[0].value, value))
-        else:
-            rest.set(combine(rest.value, across_lanes(code, value, combine)))
-    return code.let(combine(across_lanes(code, chains[0].value, combine), rest.value))
 
 
 def exponentiate(

@@ -1,7 +1,8 @@
 """The register tile at the heart of every matrix product, and how to choose its size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from infersweep_tvm.kernels.base import Weights
 from infersweep_tvm.kernels.code import (
     Buffer,
     Code,
+    Register,
     ceil_div,
     offset_in,
     quotient,
@@ -16,6 +18,7 @@ from infersweep_tvm.kernels.code import (
     vector_start,
 )
 from infersweep_tvm.kernels.layout import Axes, extent_of
+from infersweep_tvm.kernels.steps import FLOAT, Step
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
 
@@ -102,12 +105,14 @@ class Stream:
     tile: Expr
     tiles: int
     """How many tiles read these weights, and so share the fetching."""
+    ahead: int = 0
+    """How far on the next weights are, if they do not follow directly."""
 
     def fetch(self, step: Expr, steps: int, width: int) -> None:
         share = ceil_div(width, self.tiles)
-        at = self.start + steps * width + self.tile * (steps * width // self.tiles) + step * share
+        at = self.start + (self.ahead or steps * width) + self.tile * (steps * width // self.tiles)
         for line in range(ceil_div(share, CACHE_LINE)):
-            self.weights.prefetch(at + line * CACHE_LINE)
+            self.weights.prefetch(at + step * share + line * CACHE_LINE)
 
 
 def multiply(
@@ -136,20 +141,39 @@ def multiply(
         with code.when(resume):
             for cell, place in places.items():
                 sums[cell].set(into.load(place, panels.lanes))
-        for step, offset in code.nest(depth):
-            if stream:
-                stream.fetch(step, extent_of(depth), panels.width)
-            vectors = [code.let(right(step, vector)) for vector in range(panels.vectors)]
-            for row, start in enumerate(rows):
-                factor = code.let(left.load(start + offset, panels.lanes, stride=0))
-                for vector, weights in enumerate(vectors):
-                    sums[row, vector].set(factor * weights + sums[row, vector].value)
+        fetch = (
+            partial(stream.fetch, steps=extent_of(depth), width=panels.width) if stream else None
+        )
+        accumulate(code, FLOAT, sums, left, rows, depth, right, fetch)
         for cell, place in places.items():
             into.store(place, sums[cell].value)
 
 
+def accumulate(
+    code: Code,
+    step: Step,
+    sums: Mapping[tuple[int, int], Register],
+    left: Buffer,
+    rows: Sequence[Expr],
+    depth: Axes,
+    right: Callable[[Expr, int], Expr],
+    fetch: Callable[[Expr], None] | None,
+) -> None:
+    """The innermost loop of every product. `depth` counts steps, and `right` counts words."""
+    vectors, words, lanes = len(sums) // len(rows), range(step.words), sums[0, 0].lanes
+    for number, offset in code.nest(depth):
+        if fetch:
+            fetch(number)
+        first = number * step.words
+        weights = [[code.let(right(first + w, vector)) for w in words] for vector in range(vectors)]
+        for row, start in enumerate(rows):
+            factors = [code.let(step.left(left, start + offset, word, lanes)) for word in words]
+            for vector, own in enumerate(weights):
+                sums[row, vector].set(step.add(sums[row, vector].value, factors, own))
+
+
 def ranked_tiles(
-    rows: int, columns: int, processor: Processor, parts: int = 1
+    rows: int, columns: int, processor: Processor, parts: int = 1, step: Step = FLOAT
 ) -> list[tuple[int, int]]:
     """The (height, vectors) that fit the registers, likely fastest first.
 
@@ -158,7 +182,8 @@ def ranked_tiles(
     needed = ceil_div(columns, processor.lanes_for(columns))
     costs = {}
     for vectors in range(1, min(needed, 8) + 1):
-        for most in range(1, min(rows, _TALLEST, (processor.registers - 1) // vectors - 1) + 1):
+        fitting = (processor.registers - step.spare) // vectors - step.words
+        for most in range(1, min(rows, _TALLEST, fitting) + 1):
             tiles = ceil_div(rows, most)
             height, panels = rows / tiles, ceil_div(ceil_div(needed, vectors), parts)
             # Weights load from a slower cache level.

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from infersweep_tvm.frontend.graph import Graph, Node
+from infersweep_tvm.frontend.graph import Graph
+from infersweep_tvm.frontend.nodes import Node
 from infersweep_tvm.kernels.activations import OPERATORS
 
 
@@ -18,6 +19,10 @@ class Group:
     """For attention, whose anchor is the second matmul: the group that feeds the softmax."""
     gate: tuple[Node, Node] | None = None
     """For squeeze-and-excite, whose anchor is the next convolution: its input and the factors."""
+
+    @property
+    def computes(self) -> bool:
+        return any(term.op != "identity" for term in self.terms)
 
 
 def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
@@ -35,7 +40,8 @@ def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
             and node.shape == group.root.shape
             # LLVM would fuse the multiply and an add into an FMA, which rounds only once.
             and not (node.exact and node.op in ("multiply", "square"))
-            and (is_term or not (group.anchor or node.op == "concat"))
+            and not node.affine  # it is rounded by being stored
+            and (is_term or not (group.anchor or (node.op == "concat" and group.computes)))
         )
         groups[node] = group = group if group and joins else Group(node)
         if is_term:
@@ -44,7 +50,8 @@ def fuse(graph: Graph, anchors: set[Node]) -> dict[Node, Group]:
             group.anchor = node
 
     def single_use_group(node: Node) -> Group | None:
-        return groups.get(node) if len(node.users) == 1 and node not in outputs else None
+        is_inner = len(node.users) == 1 and node not in outputs and not node.affine
+        return groups.get(node) if is_inner else None
 
     for group in dict.fromkeys(groups.values()):
         if group.anchor and (before := single_use_group(group.anchor.args[0])):

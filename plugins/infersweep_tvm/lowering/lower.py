@@ -6,16 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.frontend.graph import Graph, Node
+from infersweep_tvm.frontend.graph import Graph
+from infersweep_tvm.frontend.nodes import Node
 from infersweep_tvm.kernels.attention import Attention
-from infersweep_tvm.kernels.base import Workload
 from infersweep_tvm.kernels.elementwise import Elementwise
 from infersweep_tvm.kernels.formula import Formula, Operand, Terms
-from infersweep_tvm.kernels.layout import Layout
-from infersweep_tvm.lowering import rules
+from infersweep_tvm.kernels.integers import IntegerWeights
+from infersweep_tvm.kernels.layout import Layout, channels_last
+from infersweep_tvm.kernels.storage import Affine, Blocks
+from infersweep_tvm.kernels.workload import Types, Workload
+from infersweep_tvm.lowering import blocks, rules
 from infersweep_tvm.lowering.fusion import Group, fuse
 from infersweep_tvm.lowering.program import Launch, Program, Stock, Tensor, View
 from infersweep_tvm.lowering.rules import Choice
+
+_ROUGH = {"erf": "rough_erf", "nn.gelu": "rough_nn.gelu"}
 
 
 def lower(graph: Graph) -> Program:
@@ -26,7 +31,8 @@ class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.program = Program(functions=graph.functions)
         self.views: dict[Node, View] = {}
-        self.copies: dict[tuple[Node, Layout], View] = {}
+        self.copies: dict[object, View] = {}
+        self.rows: dict[Node, View] = {}
         groups = fuse(graph, {node for node in graph.nodes if rules.rule_for(node)})
         for node in graph.nodes:
             if node not in groups:
@@ -34,25 +40,49 @@ class _Lowering:
             elif groups[node].root is node:
                 self.views[node] = self._lower_group(groups[node])
         self.program.inputs = {name: self.view(node).tensor for name, node in graph.inputs.items()}
-        self.program.outputs = {name: self.dense(node) for name, node in graph.outputs.items()}
-        self.program.checks = [(message, self.dense(flag)) for message, flag in graph.checks]
+        self.program.outputs = {name: self._plain(node) for name, node in graph.outputs.items()}
+        self.program.checks = [(message, self._plain(flag)) for message, flag in graph.checks]
+        blocks.drop_unread_floats(self.program)
 
     def view(self, node: Node) -> View:
         return self.views[node]
 
     def dense(self, node: Node, order: Sequence[int] | None = None) -> View:
-        view, wanted = self.view(node), Layout.dense(node.shape, order)
-        if view.layout == wanted and math.prod(view.tensor.shape) == wanted.size:
+        return self._copied(node, Layout.dense(node.shape, order), self.view(node).tensor.affine)
+
+    def _plain(self, node: Node) -> View:
+        """As a stock operator or the caller takes it: row-major, and not in bytes."""
+        return self._copied(node, Layout.dense(node.shape), None)
+
+    def _copied(self, node: Node, wanted: Layout, affine: Affine | None) -> View:
+        view = self.view(node)
+        is_whole = math.prod(view.tensor.shape) == wanted.size
+        if view.layout == wanted and is_whole and view.tensor.affine == affine:
             return view
-        if (node, wanted) not in self.copies:
+        if (key := (node, wanted, affine)) not in self.copies:
             if node.constant is not None:
                 packed = np.ascontiguousarray(node.constant.transpose(wanted.order))
-                copy = View(Tensor(packed.shape, constant=packed), wanted)
+                self.copies[key] = View(Tensor(packed.shape, constant=packed), wanted)
             else:
                 choice = _elementwise(node.shape, wanted.order, [view.layout])
-                copy = self._launch(choice, node.shape, [view], ())
-            self.copies[node, wanted] = copy
-        return self.copies[node, wanted]
+                self.copies[key] = self._launch(choice, node.shape, [view], (), affine)
+        return self.copies[key]
+
+    def in_blocks(self, node: Node, smoothing: Node | None) -> tuple[list[View], Blocks]:
+        """The node's bytes and scales. Its own kernel writes them if it can, or else a copy."""
+        view, factors = self.view(node), smoothing.constant if smoothing else None
+        if not (twin := blocks.add_twin(self.program, view, factors)):
+            if node not in self.rows:
+                choice = Choice(
+                    Elementwise(view.layout.size // node.shape[-1], node.shape[-1]),
+                    [],
+                    range(len(node.shape)),
+                )
+                self.rows[node] = self._launch(choice, node.shape, [view], ())
+            if not (twin := blocks.add_twin(self.program, view := self.rows[node], factors)):
+                del self.rows[node]  # that copy was smoothed for another layer
+                return self.in_blocks(node, smoothing)
+        return [View(twin.values, view.layout), View(twin.scales, view.layout)], twin.blocks
 
     def contiguous(self, node: Node, axis: int) -> View:
         layout = self.view(node).layout
@@ -64,25 +94,36 @@ class _Lowering:
         if node.args and node.is_float:
             source = self.view(node.args[0])
             if node.op == "reshape" and not rules.moved(node, source.layout):
-                source = self.dense(node.args[0])
+                source = self.dense(node.args[0], rules.order_to_reshape(node, source.layout))
             if layout := rules.moved(node, source.layout):
                 return View(source.tensor, layout)
         tensor = Tensor(node.shape, node.dtype, node.constant)
         if node.op not in ("input", "constant"):
-            self.program.steps.append(Stock(node.expr, [self.dense(a) for a in node.args], tensor))
+            self.program.steps.append(Stock(node.expr, [self._plain(a) for a in node.args], tensor))
         return View(tensor, Layout.dense(node.shape))
 
     def _lower_group(self, group: Group) -> View:
-        shape = group.root.shape
+        shape, affine = group.root.shape, group.root.affine
         if group.anchor:
             choice = self._choose(group, group.anchor)
-            return self._launch(choice, shape, *self._terms(group, choice.order))
-        computed = [self.view(node).layout for node in _operands(group) if node.constant is None]
-        largest = max(computed, key=lambda layout: layout.size, default=Layout.dense(shape))
+            operands, terms = self._terms(group, choice.order)
+            if isinstance(
+                choice.weights, IntegerWeights
+            ):  # its results are no more exact than that
+                terms = tuple((_ROUGH.get(name, name), numbers) for name, numbers in terms)
+            return self._launch(choice, shape, operands, terms, affine)
+        views = [self.view(node) for node in _operands(group) if node.constant is None]
+        if affine and not group.computes and views and views[0].tensor.affine == affine:
+            return views[0]
+        largest = max(
+            (view.layout for view in views), key=lambda one: one.size, default=Layout.dense(shape)
+        )
         order = largest.broadcast(shape).order if largest.shape == shape else range(len(shape))
+        if affine and any(user.op.startswith("nn.conv") for user in group.root.users):
+            order = channels_last(len(shape))
         operands, terms = self._terms(group, order)
         choice = _elementwise(shape, order, [operand.layout for operand in operands])
-        return self._launch(choice, shape, operands, terms)
+        return self._launch(choice, shape, operands, terms, affine)
 
     def _choose(self, group: Group, anchor: Node) -> Choice:
         if group.gate:
@@ -115,9 +156,17 @@ class _Lowering:
 
         return [operand(node) for node in nodes], terms
 
-    def _launch(self, choice: Choice, shape: Shape, operands: list[View], terms: Terms) -> View:
-        output = Tensor((math.prod(shape),))
+    def _launch(
+        self,
+        choice: Choice,
+        shape: Shape,
+        operands: list[View],
+        terms: Terms,
+        affine: Affine | None = None,
+    ) -> View:
+        output = Tensor((math.prod(shape),), affine=affine)
         inputs, tensors = ([view.tensor for view in views] for views in (choice.inputs, operands))
+        numbered = list(enumerate([*inputs, *tensors, output]))
         workload = Workload(
             choice.kernel,
             _formula(shape, choice.order, choice.kernel.columns, operands, terms),
@@ -125,6 +174,10 @@ class _Lowering:
             weights=None if choice.weights is None else choice.weights.shape,
             operands=tuple(math.prod(tensor.shape) for tensor in tensors),
             output=output.shape[0],
+            types=Types(
+                affine=tuple(number for number, one in numbered if one.affine),
+                in_blocks=tuple(number for number, one in numbered if one.dtype == "uint8"),
+            ),
         )
         self.program.steps.append(Launch(workload, inputs, choice.weights, tensors, output))
         return View(output, Layout.dense(shape, choice.order))

@@ -9,8 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.kernels.base import Schedule, Weights, Workload, distance, packing
+from infersweep_tvm.kernels.base import Schedule, Weights, distance, packing
+from infersweep_tvm.kernels.integers import IntegerWeights
 from infersweep_tvm.kernels.layout import Layout
+from infersweep_tvm.kernels.storage import Affine, Blocks
+from infersweep_tvm.kernels.workload import Workload
 from infersweep_tvm.target import Processor
 
 
@@ -19,6 +22,8 @@ class Tensor:
     shape: Shape
     dtype: str = "float32"
     constant: NDArray[Any] | None = None
+    affine: Affine | None = None
+    """How it is stored in bytes. Kernels still see floats."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,36 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
+class Quantized:
+    """A tensor's twin in `Blocks`, which the same launch writes."""
+
+    blocks: Blocks
+    values: Tensor
+    scales: Tensor
+    smoothing: NDArray[Any] | None
+
+
+@dataclass(frozen=True, eq=False)
 class Launch:
     workload: Workload
     inputs: list[Tensor]
-    weights: Weights | None
+    weights: Weights | IntegerWeights | None
     """The unpacked weights. How they are packed depends on the schedule."""
     operands: list[Tensor]
     output: Tensor
+    quantized: Quantized | None = None
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """Its arguments that describe quantization, by their roles."""
+        tensors = *self.inputs, *self.operands, self.output
+        affine = np.array([one.affine.constants for one in tensors if one.affine], np.float32)
+        return {"affine": affine.ravel(), "smoothing": self.quantized and self.quantized.smoothing}
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        twins = [self.quantized.values, self.quantized.scales] if self.quantized else []
+        return twins if self.workload.types.only_blocks else [self.output, *twins]
 
     def packed(self, schedule: Schedule, processor: Processor) -> Weights | None:
         if self.weights is None:
@@ -80,7 +108,8 @@ def shared_packing(
     packings: dict[object, object] = {}
     for launch in (launch for program in programs for launch in program.launches):
         name, kernel = launch.workload.name, launch.workload.kernel
-        key = content_key(launch.weights) if programs[1:] and launch.weights is not None else launch
+        weights: Any = getattr(launch.weights, "values", launch.weights)
+        key = content_key(weights) if programs[1:] and weights is not None else launch
         chosen = schedules.get(name) or wanted.get(name) or kernel.default(processor)
         if packings.setdefault(key, packing(chosen)) != packing(chosen) and name not in schedules:
             fitting = [one for one in kernel.space(processor) if packing(one) == packings[key]]

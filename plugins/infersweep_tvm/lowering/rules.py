@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+import numpy as np
+
 from infersweep.serving.tensors import Shape
-from infersweep_tvm.frontend.graph import Node
+from infersweep_tvm.frontend.nodes import Node
 from infersweep_tvm.kernels.base import Kernel, Weights
 from infersweep_tvm.kernels.convolution import Convolution, Window
 from infersweep_tvm.kernels.elementwise import Concatenation
 from infersweep_tvm.kernels.formula import Operand
+from infersweep_tvm.kernels.integers import MOST_DEPTH, Integers, IntegerWeights
 from infersweep_tvm.kernels.layout import Layout, channels_last
 from infersweep_tvm.kernels.product import Product
 from infersweep_tvm.kernels.reductions import ColumnMean, Rowwise
 from infersweep_tvm.kernels.sliding import Sliding
+from infersweep_tvm.kernels.steps import safe_words
+from infersweep_tvm.kernels.storage import BLOCK_ZERO, Affine, Blocks
 from infersweep_tvm.lowering.program import View
 
 
@@ -25,6 +30,8 @@ class Views(Protocol):
 
     def contiguous(self, node: Node, axis: int) -> View: ...
 
+    def in_blocks(self, node: Node, smoothing: Node | None) -> tuple[list[View], Blocks]: ...
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -32,7 +39,7 @@ class Choice:
     inputs: list[View]
     order: Sequence[int]
     """The output's axes as they will lie in memory."""
-    weights: Weights | None = None
+    weights: Weights | IntegerWeights | None = None
 
 
 Rule = Callable[[Node, Views], Choice]
@@ -69,6 +76,16 @@ def moved(node: Node, layout: Layout) -> Layout | None:
     return None
 
 
+def order_to_reshape(node: Node, source: Layout) -> Sequence[int] | None:
+    """How to lay out the copy that a reshape needs. A channel shuffle keeps channels last."""
+    rank, kept = len(source.shape), len(node.shape) - 2
+    order = (0, *range(rank - kept, rank), *range(1, rank - kept))
+    keeps_pixels = kept > 0 and rank > kept + 1 and source.shape[-kept:] == node.shape[2:]
+    if keeps_pixels and source.shape[0] == node.shape[0] and source.order[-1] < rank - kept:
+        return order
+    return None
+
+
 def convolution(node: Node, views: Views, gate: tuple[Node, Node] | None = None) -> Choice:
     image, weights = gate[0] if gate else node.args[0], node.args[1]
     window, order = _window(node, weights.shape[2:]), channels_last(len(node.shape))
@@ -76,8 +93,19 @@ def convolution(node: Node, views: Views, gate: tuple[Node, Node] | None = None)
     if node.op == "nn.conv2d" and groups == filters == image.shape[1] > 1:
         source = views.contiguous(image, 1)
         return Choice(Sliding("weighted", source.layout, window), [source], order, weights.constant)
-    # Few channels work in any layout. Many must be contiguous, or each costs a cache line.
+    stored = views.view(image).tensor.affine
+    integers = None if gate or not stored else _integer_weights(weights, stored)
+    # Few floats work in any layout. Many channels must be contiguous, or each costs a cache line.
     inputs = [views.contiguous(image, 1) if image.shape[1] > 4 else views.view(image)]
+    if integers and image.shape[1] > groups:
+        source = views.contiguous(image, 1)
+        kernel = Convolution(source.layout, window, filters, groups)
+        runs = kernel.matrices(integers.values).reshape(
+            -1, kernel.direct.depth[-1][0], filters // groups
+        )
+        return Choice(
+            replace(kernel, integers=Integers(safe_words(runs))), [source], order, integers
+        )
     factors = None
     if gate:
         inputs.append(views.view(gate[1]))
@@ -85,6 +113,13 @@ def convolution(node: Node, views: Views, gate: tuple[Node, Node] | None = None)
         factors = Operand(layout.axes([0]), layout.strides[1], layout.offset)
     kernel = Convolution(inputs[0].layout, window, filters, groups, factors)
     return Choice(kernel, inputs, order, weights.constant)
+
+
+def _integer_weights(node: Node, stored: Affine) -> IntegerWeights | None:
+    """The weights for an input that is stored so. None if the layer must stay in float."""
+    if not (weights := node.integers) or weights.size // len(weights.scales) > MOST_DEPTH:
+        return None
+    return IntegerWeights(weights.values, weights.scales * np.float32(stored.scale), stored.zero)
 
 
 def _window(node: Node, size: Shape) -> Window:
@@ -103,7 +138,31 @@ def _pool(node: Node, views: Views) -> Choice:
     return Choice(Sliding(kind, source.layout, window), [source], channels_last(4))
 
 
+def _integer_matmul(node: Node, views: Views) -> Choice | None:
+    left, right = node.args[:2]
+    (depth, width), stored, blocks = (
+        right.shape,
+        None if node.smoothing else views.view(left).tensor.affine,
+        None,
+    )
+    if not (weights := _integer_weights(right, stored or Affine(1, BLOCK_ZERO))):
+        return None
+    if stored:
+        inputs = [views.contiguous(left, len(left.shape) - 1)]
+    else:
+        inputs, blocks = views.in_blocks(left, node.smoothing)
+    layout, runs = (
+        inputs[0].layout,
+        weights.values.reshape(-1, blocks.size if blocks else depth, width),
+    )
+    rows, integers = layout.axes(range(len(left.shape) - 1)), Integers(safe_words(runs), blocks)
+    kernel = Product(rows, ((depth, 1),), width, layout.offset, integers=integers)
+    return Choice(kernel, inputs, range(len(node.shape)), weights.with_values(weights.values[None]))
+
+
 def _matmul(node: Node, views: Views) -> Choice:
+    if node.args[1].integers and (choice := _integer_matmul(node, views)):
+        return choice
     left, right = views.view(node.args[0]), node.args[1]
     *batch, rows, width = node.shape
     depth, rank = right.shape[-2], len(node.shape)

@@ -23,7 +23,7 @@ from infersweep_tvm.target import Processor
 
 TOLERANCE = 1e-4
 _HOPELESS = 1.3  # a candidate this many times slower than the default is measured only once
-_UNWRITTEN = 1e30
+_UNWRITTEN = 0x71  # four of these bytes make 1e30
 _MOST_PLACES, _LARGEST_POOL = 512, 256 << 20
 
 
@@ -55,12 +55,8 @@ class KernelTimer:
         """
         workload = launch.workload
         if workload.name not in self.prepared:  # built once, for every fork to inherit
-            random = np.random.default_rng(0)
-            sizes = (*workload.inputs, *workload.operands)
-            self.prepared[workload.name] = (
-                self._build(launch, workload.kernel.default(self.processor)),
-                [_aligned(random.standard_normal(size, np.float32)) for size in sizes],
-            )
+            default = self._build(launch, workload.kernel.default(self.processor))
+            self.prepared[workload.name] = default, _inputs(launch)
         return isolated(partial(self._compare, launch, schedule), self.settings.timeout)
 
     def _build(self, launch: Launch, schedule: Schedule) -> _Built:
@@ -74,21 +70,25 @@ class KernelTimer:
         candidate = self._build(launch, schedule)
         start_threads(self.processor.threads)
         tensors, split = list(map(tvm_ffi.from_dlpack, arrays)), len(launch.inputs)
-        output = _floats(launch.workload.output)
+        written = (one for one in launch.workload.arguments(None) if one.role == "output")
+        outputs = [_aligned(np.empty(size, dtype)) for _, size, dtype in written]
 
         def caller(built: _Built, places: list[Weights | None]) -> Callable[[], object]:
-            after = [*tensors[split:], tvm_ffi.from_dlpack(output)]
+            after = [*tensors[split:], *map(tvm_ffi.from_dlpack, outputs)]
             weights = ([] if place is None else [tvm_ffi.from_dlpack(place)] for place in places)
             arguments = cycle([(*tensors[:split], *weight_args, *after) for weight_args in weights])
             return lambda: built.function(*next(arguments))
 
         results = []
         for built in (default, candidate):
-            output[:] = _UNWRITTEN
+            for output in outputs:
+                output.view(np.uint8)[:] = _UNWRITTEN
             caller(built, [built.weights])()
-            results.append(np.nan_to_num(output))
-        if (error := np.abs(results[0] - results[1]).max()) > TOLERANCE * np.abs(results[0]).max():
-            raise MismatchError(f"Its output is off by {error:.2g}.")
+            results.append([np.nan_to_num(output).astype(float) for output in outputs])
+        for output, exact, found in zip(outputs, *results, strict=True):
+            allowed = 1 if output.dtype == np.uint8 else TOLERANCE * np.abs(exact).max()
+            if (error := np.abs(exact - found).max()) > allowed:
+                raise MismatchError(f"Its output is off by {error:.2g}.")
 
         run_candidate = caller(candidate, self._places(candidate.weights, phase=0))
         run_default = caller(default, self._places(default.weights, phase=1))
@@ -124,7 +124,20 @@ def _floats(count: int) -> Weights:
     return allocate(count * 4).view(np.float32)
 
 
-def _aligned(array: NDArray[Any]) -> Weights:
-    copy = _floats(array.size)
+def _aligned(array: NDArray[Any]) -> NDArray[Any]:
+    copy = allocate(array.nbytes).view(array.dtype)
     copy[:] = array.reshape(-1)
     return copy
+
+
+def _inputs(launch: Launch) -> list[NDArray[Any]]:
+    """Every argument but the weights and the outputs."""
+    random, arrays = np.random.default_rng(0), []
+    for role, size, dtype in launch.workload.arguments(None):
+        if role in launch.constants:
+            arrays.append(launch.constants[role])
+        elif role != "output":
+            is_bytes = dtype == "uint8"
+            values = random.integers(0, 256, size) if is_bytes else random.standard_normal(size)
+            arrays.append(values.astype(dtype))
+    return list(map(_aligned, arrays))

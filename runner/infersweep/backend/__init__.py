@@ -233,6 +233,11 @@ def recipe_of(manifest: Manifest) -> Recipe:
     return backend_for(manifest).recipe(manifest.quantization.name)
 
 
+def is_calibrated(manifest: Manifest) -> bool:
+    recipe = recipe_of(manifest)
+    return recipe.calibrated or (recipe.may_calibrate and bool(manifest.calibration.path))
+
+
 def is_lossy(manifest: Manifest) -> bool:
     is_approximate = manifest.precision != "fp32" or manifest.optimization == "O3"
     return is_approximate or recipe_of(manifest).lossy

@@ -23,6 +23,8 @@ class Recipe:
     """The `optimization` to use if the user named none. That alone also becomes a job."""
     variations: Callable[[bool, Cpu], Sequence[Mapping[str, object]]] | None = None
     """For a search: the settings to try, the likeliest first. The flag is set for a CNN."""
+    may_calibrate: bool = False
+    """Whether it does without examples, but gets `request.calibration` if the user gave some."""
 
     def candidates(self, given: Quantization, is_cnn: bool, cpu: Cpu) -> Iterator[Quantization]:
         """Its variations. A field that the user has set is not searched."""

@@ -71,6 +71,10 @@ class Evaluator:
 
         return isolated(work)
 
+    def allows(self, calls: Sequence[tuple[Arrays, Arrays]]) -> bool:
+        """Whether outputs that differ so from the reference's are likely to meet the goal."""
+        return _CAUTION * self.task.expected_loss(calls) <= 1 - self.min_retention
+
     def seconds(self, artifacts: Sequence[Path], calibration: Path, rounds: int = 1) -> list[float]:
         """The latency of each artifact. They take turns, each in a process of its own."""
         timers = [partial(self._time, artifact, calibration) for artifact in artifacts]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from infersweep.backend import find_backend, installed_backends, recipe_of
+from infersweep.backend import find_backend, installed_backends, is_calibrated, recipe_of
 from infersweep.base.hardware import Cpu, this_cpu
 from infersweep.bench.scopes import scope_of
 from infersweep.errors import InputError, listing
@@ -122,7 +122,7 @@ def _settled(manifest: Manifest, task: Task) -> Manifest:
         backend=BackendChoice(name=choice.name, python=choice.python, **choice.options),
         exporter=manifest.exporter if backend.exports(task.source) else "torch",
         quantization=quantization if quantization.name != "none" else Quantization(),
-        calibration=manifest.calibration if recipe_of(manifest).calibrated else Data(),
+        calibration=manifest.calibration if is_calibrated(manifest) else Data(),
         tuning=manifest.tuning if backend.tunes and manifest.tuning.wanted else Tuning(),
         dynamic_dims=manifest.dynamic_dims if backend.fixes_shapes else None,
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from infersweep.backend import Backend, Request, is_lossy, recipe_of
+from infersweep.backend import Backend, Request, is_calibrated, is_lossy
 from infersweep.base.digests import digest, digest_files, digest_package, library_version
 from infersweep.base.gpu import Gpu
 from infersweep.base.hardware import Cpu, choose_cores
@@ -63,7 +63,7 @@ class Job:
         manifest, folder = self.manifest, self.folder / "convert"
         cores = () if self.elsewhere else choose_cores(manifest.measure.threads)
         request = Request(manifest, self.task, self.shapes, self.gears, None, cores, folder)
-        if not recipe_of(manifest).calibrated:
+        if not is_calibrated(manifest):
             return request
         held_out = self.catalog.held_out(manifest, self.shapes)
         return replace(request, calibration=calibration_step(request, held_out, self.examples))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
@@ -12,8 +11,7 @@ from onnx import helper, numpy_helper
 from infersweep.serving.tensors import Arrays
 from infersweep.workers.isolation import report_progress
 from infersweep_onnx import MODEL
-from infersweep_onnx.files import replace_nodes, save
-from infersweep_onnxruntime.session import OnnxRuntimeSession
+from infersweep_onnx.files import replace_nodes, runner
 
 _SWITCH = "infersweep.rounded_layer"
 _WEIGHTS = {
@@ -38,14 +36,12 @@ def rank_layers(
     # The quantizer turns each Gemm into a MatMul.
     rounded = {*operators, "Gemm"} if "MatMul" in operators else set(operators)
     sizes = _add_switches(graph.graph, rounded & _WEIGHTS.keys())
-    with TemporaryDirectory() as scratch:
-        save(graph, Path(scratch))
-        del graph
-        session = OnnxRuntimeSession(Path(scratch), threads)
+    run = runner(graph, threads)
+    del graph
 
     def outputs(layer: int) -> list[Arrays]:
         report_progress("ranking layers", layer + 1, len(sizes))
-        return [session.run(feed | {_SWITCH: np.array(layer)}) for feed in feeds]
+        return [run(feed | {_SWITCH: np.array(layer)}) for feed in feeds]
 
     exact = outputs(-1)
     errors = {name: loss([*zip(outputs(n), exact, strict=True)]) for n, name in enumerate(sizes)}
