@@ -92,11 +92,7 @@ def _refuse_other_tasks(folder: Path, model: Model, config: dict[str, Any]) -> N
     heads = tuple(kind.head for kind in TASK_KINDS.values() if kind.head)
     if _AUDIO_KEYS & config.keys():
         task, advice = "speech or audio", ""
-    elif (
-        (named and TASK_KINDS[named].head)
-        or architecture.endswith(heads)
-        or architecture.endswith("EncoderModel")
-    ):
+    elif (named and TASK_KINDS[named].head) or architecture.endswith((*heads, "EncoderModel")):
         return
     elif config.get("is_encoder_decoder") and "vocab_size" in config:
         task, advice = "text-to-text generation", ""
