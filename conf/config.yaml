@@ -74,7 +74,7 @@ dataset:
   label_column: null        # default: by name; `none` scores by agreement with the baseline
   labels: null              # the model's label for each of the data's, such as {0: POSITIVE}
 
-calibration:                # examples for static_int8 and auto; their labels are never read
+calibration:                # examples for static_int8, auto and TVM's dynamic_int8; labels are never read
   path: null                # examples that are also scored are left out
   limit: 500                # the most examples to use
   seed: 0                   # null takes the first rows
