@@ -1,7 +1,6 @@
 """TVM's int8 beside ONNX Runtime's and OpenVINO's: untuned, the same pinned threads, in one sweep.
 
-python benchmarks/int8_against_peers.py scored [ROW...]  # with data, and the peers' best recipes
-python benchmarks/int8_against_peers.py shapes [ROW...]  # other shapes and models, timed only
+python benchmarks/int8_against_peers.py [ROW...]
 
 A peer's figure is its fastest recipe that meets the goal, or its fastest int8 if none does.
 """
@@ -29,23 +28,21 @@ STS = [*data("stsb/stsb-en-dev.csv", "sst2/train_500.tsv"), "input_shape=1x128"]
 NORMALISED = "mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]"
 IMAGE = f"model.image={{size: 224, crop: 0.875, interpolation: bicubic, {NORMALISED}}}"
 MOBILENET = [f"model.source={DATA}/onnx/mobilenetv3-small/model.onnx", IMAGE]
-SCORED = {
-    "distilbert": [*SST2, "input_shape=1x128"],
-    "sentences": [*SST2, "measure.scope=pipeline", "dynamic_dims=[[1,16],[1,32],[1,48],[1,64]]"],
-    "roberta": ["model=roberta_squad2", *SQUAD, "input_shape=1x256", "goal.min_retention=0.996"],
-    "vit": ["model.source=google/vit-base-patch16-224", *IMAGENET],
-    "minilm": ["model=minilm", *STS],
-    "resnet50": ["model=resnet50", *IMAGENET],
-    "mobilenetv3": [*MOBILENET, "model.task=image-classification", *IMAGENET],
-}
-SHAPES = {
-    "distilbert": ["model=distilbert_sst2", "input_shape=1x7,1x77,1x384,8x128"],
-    "mpnet": ["model.source=sentence-transformers/all-mpnet-base-v2"],
-    "dinov2": ["model.source=facebook/dinov2-small"],
-}
-RECIPES = {
-    "scored": ["backend=onnxruntime,openvino,tvm", "quantization=dynamic_int8,static_int8"],
-    "shapes": ["backend=onnxruntime,tvm", "quantization=dynamic_int8"],
+# The peers get the exact rewrites, which TVM always applies.
+DYNAMIC = ["backend=onnxruntime,tvm", "quantization=dynamic_int8", "optimization=exact"]
+EVERY = ["backend=onnxruntime,openvino,tvm", "quantization=dynamic_int8,static_int8", DYNAMIC[-1]]
+ROBERTA = ["model=roberta_squad2", "input_shape=1x256", "goal.min_retention=0.996"]
+ROWS = {
+    "distilbert": [*SST2, "input_shape=1x128", *EVERY],
+    "sentences": [*SST2, "experiment=best"],
+    "roberta": [*ROBERTA, *SQUAD, *EVERY],
+    "vit": ["model.source=google/vit-base-patch16-224", *IMAGENET, *EVERY],
+    "minilm": ["model=minilm", *STS, *EVERY],
+    "resnet50": ["model=resnet50", *IMAGENET, *EVERY],
+    "mobilenetv3": [*MOBILENET, "model.task=image-classification", *IMAGENET, *EVERY],
+    "shapes": ["model=distilbert_sst2", "input_shape=1x7,1x77,1x384,8x128", *DYNAMIC],
+    "mpnet": ["model.source=sentence-transformers/all-mpnet-base-v2", *DYNAMIC],
+    "dinov2": ["model.source=facebook/dinov2-small", *DYNAMIC],
 }
 
 
@@ -55,18 +52,15 @@ def best(jobs: pandas.DataFrame, backend: str) -> pandas.Series | None:
     return own.loc[own.speedup.idxmax()] if len(own) else None
 
 
-def main(suite: str, *rows: str) -> None:
-    models = SCORED if suite == "scored" else SHAPES
+def main(*rows: str) -> None:
     print("| Model | Shape | TVM, ms | Keeps | MB | Over ONNX Runtime | Over OpenVINO | Speedup |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
-    for name in rows or models:
+    for name in rows or ROWS:
         with TemporaryDirectory() as scratch:
             places = f"output_dir={scratch}/out", f"mlflow.tracking_uri=sqlite:///{scratch}/m.db"
-            # The peers get the exact rewrites, which TVM always applies.
-            fair = "baseline=onnxruntime", "optimization=exact", "measure.rounds=6"
-            table = infersweep.sweep([*models[name], *RECIPES[suite], *fair, *places])
-        cohorts = list(table.groupby("input_shape", sort=False))
-        for shape, jobs in cohorts[-1:] if suite == "scored" else cohorts:
+            settings = "baseline=onnxruntime", "measure.rounds=6"
+            table = infersweep.sweep([*ROWS[name], *settings, *places])
+        for shape, jobs in table.groupby("input_shape", sort=False):
             ours, *peers = (best(jobs, one) for one in ("tvm", "onnxruntime", "openvino"))
             cells = [name, shape, f"{ours.latency_p50_ms:.3g}", kept(ours)]
             cells.append(f"{ours.model_size_mb:.0f}")
@@ -75,6 +69,8 @@ def main(suite: str, *rows: str) -> None:
                 for p in peers
             ]
             print("|", " | ".join(cells), f"| {ours.speedup:.2f} |", flush=True)
+        columns = ["backend", "quantization", "latency_p50_ms", "score", "retention", "meets_goal"]
+        print(table.filter(columns), file=sys.stderr)
     print(f"\n{ours.threads} threads of {ours.cpu}")
 
 
