@@ -102,6 +102,7 @@ def test_dense_layers_and_prompts_are_sentence_transformers(sweep, brought, tmp_
 
 
 @pytest.mark.parametrize("name", ["dino", "vit", "clip"])
+@pytest.mark.real
 def test_image_embeddings(sweep, brought, tmp_path, name):
     (tmp_path / "photos").mkdir()
     for seed in range(9):

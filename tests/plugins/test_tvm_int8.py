@@ -237,6 +237,7 @@ def texts(tmp_path, models):
 
 
 @pytest.mark.parametrize("is_calibrated", [False, True])
+@pytest.mark.real
 def test_dynamic_int8_stays_near_and_adds_no_pass(sweep, texts, tmp_path, is_calibrated):
     results = sweep(*texts[: 4 + is_calibrated], "quantization=none,dynamic_int8", "profile=true")
     assert 0.99 < results["tvm-dynamic_int8"].metrics["agreement"] < 1

@@ -27,6 +27,7 @@ def assert_all_backends_agree(results, metrics):
             assert results[name].metrics[f"{metric}_delta"] == 0
 
 
+@pytest.mark.real
 def test_text_pairs_score_alike_on_every_backend(sweep, models, tmp_path):
     rows = [f"{text},{text[:9]},{n % 2}" for n, text in enumerate(sentences(25))]
     (tmp_path / "a.csv").write_text("\n".join(["premise,hypothesis,label", *rows]))
@@ -46,6 +47,7 @@ def test_text_pairs_score_alike_on_every_backend(sweep, models, tmp_path):
     assert results["tvm"].metrics["latency_p50_ms"] == pytest.approx(np.median(samples) * 1e3)
 
 
+@pytest.mark.real
 def test_questions_score_alike_on_every_backend(sweep, models, tmp_path):
     qas = [{"question": "who lives in rome", "answers": [{"text": "the good film"}]}]
     paragraphs = [{"context": text, "qas": qas} for text in sentences(8, longest=60)]
@@ -59,6 +61,7 @@ def test_questions_score_alike_on_every_backend(sweep, models, tmp_path):
     assert_all_backends_agree(results, ["f1", "exact_match"])
 
 
+@pytest.mark.real
 def test_entities_score_alike_on_every_backend(sweep, models, tmp_path):
     chance, tags = random.Random(0), ["O", "B-PER", "I-PER", "B-LOC"]
     rows = ("".join(f"{w} {chance.choice(tags)}\n" for w in s.split()) for s in sentences(20))
@@ -69,6 +72,7 @@ def test_entities_score_alike_on_every_backend(sweep, models, tmp_path):
     assert 0 < results["tvm"].metrics["f1"] < 1
 
 
+@pytest.mark.real
 def test_embeddings_score_alike_on_every_backend(sweep, models, tmp_path):
     texts = sentences(24)
     (tmp_path / "a.csv").write_text("\n".join(f"{texts[n]},{texts[n + 12]},{n}" for n in range(12)))

@@ -157,6 +157,7 @@ def test_torch_compile_gives_the_same_outputs(sweep, texts):
     assert results["pytorch-compile"].metrics["agreement"] == 1
 
 
+@pytest.mark.real
 def test_the_pipeline_scope_is_a_cohort_of_its_own(sweep, texts):
     overrides = "baseline=onnxruntime", "backend=openvino", "measure.scope=model,pipeline"
     results = all_ok(sweep(*texts, *overrides, "dynamic_dims=[[2,8],[2,24]]"))

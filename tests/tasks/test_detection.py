@@ -18,6 +18,7 @@ from infersweep.serving import boxes
 from infersweep.serving.tensors import RefusedError
 from infersweep.tasks import box_metrics, task_for
 from infersweep.tasks.box_metrics import box_agreement, map_grades
+from infersweep.tasks.data.annotations import read_annotations
 from support.tasks import Recorder
 from support.tiny_models import graph
 
@@ -146,6 +147,7 @@ def test_a_detector_is_swept_scored_and_shipped(sweep, tmp_path):
         ("y/data.yaml", "bus", "tram", "no class tram.*dataset.labels"),
         ("c/annotations/instances_val2017.json", '"width": 128', '"width": 256', "would not fit"),
         ("c/annotations/instances_val2017.json", '"bbox"', '"box"', "'bbox' is missing"),
+        ("c/annotations/instances_val2017.json", '"bbox": [20', '"bbox": [NaN', r"bbox \[nan"),
         ("c/annotations/instances_val2017.json", "1.png", "gone.png", "there is no gone.png"),
     ],
 )
@@ -155,6 +157,13 @@ def test_labels_that_do_not_fit_are_refused(tmp_path, file, old, new, message):
     dataset = Dataset(path=str(roots[file[0]]))
     with pytest.raises(InputError, match=message):
         task_of(detector(tmp_path / "a.onnx", LAYOUTS["v8"]), dataset).read(dataset)
+
+
+def test_a_crowd_flag_may_be_saved_as_text(tmp_path):
+    file = coco(tmp_path)
+    file.write_text(file.read_text().replace('"bbox"', '"iscrowd": "0", "bbox"'))
+    boxes = read_annotations(Dataset(path=str(file))).boxes
+    assert [box.is_crowd for box in boxes[0]] == [False, False]
 
 
 def test_classes_that_do_not_fit_the_output_are_refused(tmp_path):

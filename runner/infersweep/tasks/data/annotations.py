@@ -73,9 +73,10 @@ def _coco(path: Path, content: dict[str, Any], dataset: Dataset) -> Annotations:
         for one in content.get("annotations", ()):
             left, top, width, height = map(float, one["bbox"])
             corners = [left, top, left + width, top + height]
-            boxes[str(one["image_id"])].append(
-                Box(corners, names[one["category_id"]], bool(one.get("iscrowd")))
-            )
+            if not (math.isfinite(sum(corners)) and min(width, height) >= 0):
+                raise ValueError(f"the bbox {one['bbox']} is not left, top, width and height")
+            is_crowd = bool(int(one.get("iscrowd") or 0))
+            boxes[str(one["image_id"])].append(Box(corners, names[one["category_id"]], is_crowd))
         if strays := boxes.keys() - {str(image["id"]) for image in content["images"]}:
             raise InputError(
                 f"{path} has boxes for the image {min(strays)}, which it does not list."
