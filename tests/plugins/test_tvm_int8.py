@@ -16,14 +16,17 @@ import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 from infersweep.base.hardware import this_cpu
 from infersweep.shipping import export
 from infersweep_tvm.codegen.assembly import PIPELINE
 from infersweep_tvm.kernels import steps
+from infersweep_tvm.kernels.attention import Attention
 from infersweep_tvm.kernels.code import bits_as, cast, splat
-from infersweep_tvm.kernels.formula import Formula
+from infersweep_tvm.kernels.formula import Formula, Operand
 from infersweep_tvm.kernels.integers import Integers, IntegerWeights
+from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.kernels.product import Product
 from infersweep_tvm.kernels.workload import Types, Workload
 from infersweep_tvm.library import tirx, tvm
@@ -296,3 +299,28 @@ def test_int8_is_tuned_and_its_export_asks_for_its_instructions(sweep, texts, tm
     subprocess.run([sys.executable, shipped / "run.py", "good film"], check=True)
     needs = json.loads((shipped / "pipeline.json").read_text())["cpu_needs"]
     assert {name for name in this_cpu().instruction_sets if name.endswith("_vnni")} <= {*needs}
+
+
+@pytest.mark.parametrize(("length", "depth"), [(32, 32), (77, 50), (509, 64)])
+def test_attention_in_bytes_keeps_a_thin_attention_and_its_mask(monkeypatch, length, depth):
+    """One key takes over half of each softmax. The others' weights round to little or nothing."""
+    chance = np.random.default_rng(length)
+    q, k, v = chance.normal(0, 0.2, (3, 2, length, depth)).astype("f")
+    bias = np.r_[7, np.zeros(length - 3), -np.inf, -np.inf].astype("f")
+    v[:, 1:] += 1
+    shapes = q.shape, (2, depth, length), v.shape
+    queries, keys, values = (Layout.dense((1, *shape)) for shape in shapes)
+    scores = Formula((Operand((), 1, 0),), (("add", (0, 1)),))
+    kernel = Attention(queries, keys, values, scores, integers=True)
+    target = runnable_target(None, this_cpu())
+    processor = replace(processor_of(target, 1), dot="vnni")
+    if processor != processor_of(target, 1):
+        monkeypatch.setattr(steps, "instruction", reference)
+    workload = Workload(kernel, Formula(), (q.size,) * 3 + (length,), None, (), q.size)
+    function = workload.function(kernel.default(processor), processor, None)
+    arrays = q, k.swapaxes(1, 2), v, bias, np.zeros_like(q)
+    tensors = [tvm.runtime.tensor(one.ravel()) for one in arrays]
+    tirx.build(function.with_attr("global_symbol", "attend"), target, PIPELINE)["attend"](*tensors)
+    exact = softmax(q @ k.swapaxes(1, 2) + bias, -1) @ v
+    errors = tensors[-1].numpy().reshape(length, 2, depth).swapaxes(0, 1) - exact
+    assert 1e-4 < np.abs(errors).max() < 0.02

@@ -1,16 +1,22 @@
 """Attention in one kernel: the scores of a few queries never leave the first-level cache."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 from infersweep_tvm.kernels.base import Kernel, Output, Schedule, grid
 from infersweep_tvm.kernels.code import Buffer, Code, ceil_div, lanes_of, offset_in, unravel
 from infersweep_tvm.kernels.formula import Formula
+from infersweep_tvm.kernels.heads import ByteHead, Head
+from infersweep_tvm.kernels.integers import MOST_DEPTH
 from infersweep_tvm.kernels.layout import Layout
 from infersweep_tvm.kernels.reductions import exponentiate
-from infersweep_tvm.kernels.tiles import Panels, Tiles, multiply, ranked_tiles
+from infersweep_tvm.kernels.tiles import Tiles, ranked_tiles
 from infersweep_tvm.library import Expr
 from infersweep_tvm.target import Processor
+
+_SHORTEST_IN_BYTES = 32
+"""Quantizing has a cost for each row and column, which a short product cannot repay."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Attention(Kernel):
     values: Layout
     scores: Formula
     """Scaling, masks and biases. Its operands follow the three inputs."""
+    integers: bool = field(default=False, repr=False)
+    """Whether the products may round their factors to 8 bits."""
 
     @property
     def columns(self) -> int:
@@ -51,6 +59,12 @@ class Attention(Kernel):
             for rest in grid(blocks=[1, min(processor.threads, ceil_div(length, height))])
         ]
 
+    def _in_bytes(self, processor: Processor) -> bool:
+        """Without VNNI, full-range bytes multiply more slowly than floats."""
+        sizes = self.columns, *self.keys.shape[2:]
+        fits = min(sizes) >= _SHORTEST_IN_BYTES and max(sizes) <= MOST_DEPTH
+        return self.integers and processor.dot == "vnni" and fits
+
     def write(self, code: Code, schedule: Schedule, inputs: Sequence[Buffer], out: Output) -> None:
         queries, keys, values, *operands = inputs
         batch, heads, length, _ = self.queries.shape
@@ -58,11 +72,15 @@ class Attention(Kernel):
         per_block = min(ceil_div(length, schedule["height"] * blocks), length // blocks)
         tiles = Tiles(self.queries.axes([2]), per_block * blocks)
         tallest, pitch = tiles.heights[-1], ceil_div(span, lanes) * lanes
+        for_keys, for_values = (
+            partial(ByteHead, left_is_signed=signed) if self._in_bytes(code.processor) else Head
+            for signed in (True, False)
+        )
         for piece in code.loop(batch * heads * blocks, parallel=True):
             pair, block = map(code.let, unravel(piece, (batch * heads, blocks)))
             image, head = unravel(pair, (batch, heads))
-            by_keys = _Packed(code, keys, self.keys, pair, schedule["vectors"], tiles)
-            by_values = _Packed(code, values, self.values, pair, schedule["vectors"], tiles)
+            by_keys = for_keys(code, keys, self.keys, pair, schedule["vectors"], tiles)
+            by_values = for_values(code, values, self.values, pair, schedule["vectors"], tiles)
             scores, scales = code.scratch(tallest * pitch), code.scratch(tallest)
             start = code.let(self.queries.offset + offset_in(self.queries.axes([0, 1]), pair))
             for tile in code.loop(per_block):
@@ -89,53 +107,3 @@ class Attention(Kernel):
                 with out.patch(top, 0, self.columns, tiles.height(tile), tallest, heads) as patch:
                     for row, column, total in by_values.times(tile, scores, 0, (pitch, 1)):
                         patch.store(row, column, total * scales.load(row))
-
-
-class _Packed:
-    """One head's keys or values, copied into panels."""
-
-    def __init__(
-        self, code: Code, source: Buffer, layout: Layout, pair: Expr, vectors: int, tiles: Tiles
-    ) -> None:
-        self.code, self.tiles, self.depth = code, tiles, layout.shape[2]
-        needed = ceil_div(layout.shape[3], code.processor.lanes_for(layout.shape[3]))
-        evenly = ceil_div(needed, ceil_div(needed, vectors))
-        self.panels = panels = Panels.of(layout.shape[3], evenly, code.processor)
-        self.packed = code.scratch(panels.count * self.depth * panels.width)
-        start, (*_, down, across) = (
-            layout.offset + offset_in(layout.axes([0, 1]), pair),
-            layout.strides,
-        )
-        for index in code.loop(panels.count * panels.vectors):
-            panel, vector = unravel(index, (panels.count, panels.vectors))
-            corner = code.let(start + panels.column(panel, vector) * across)
-            for step in code.loop(self.depth):
-                value = source.load(corner + step * down, panels.lanes, across)
-                self.packed.store(self._at(panel, step, vector), value)
-
-    def times(
-        self, tile: Expr, left: Buffer, start: Expr, strides: Sequence[int]
-    ) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Multiplies a tile of `left` by these panels.
-
-        Yields (tile row, column, vector of sums).
-        """
-        code, panels, lanes = self.code, self.panels, self.panels.lanes
-        sums = code.scratch(self.tiles.heights[-1] * panels.width)
-        for panel in code.loop(panels.count):
-
-            def read(step: Expr, vector: int, panel: Expr = panel) -> Expr:
-                return self.packed.load(self._at(panel, step, vector), lanes)
-
-            for height in self.tiles.heights:
-                with code.when(self.tiles.height(tile) == height):
-                    rows = [start + row * strides[0] for row in range(height)]
-                    depth = ((self.depth, strides[1]),)
-                    multiply(code, panels, left, rows, depth, read, sums)
-            for row in code.loop(self.tiles.height(tile)):
-                for vector in range(panels.vectors):
-                    total = sums.load(row * panels.width + vector * lanes, lanes)
-                    yield row, panels.column(panel, vector), total
-
-    def _at(self, panel: Expr, step: Expr, vector: Expr) -> Expr:
-        return (panel * self.depth + step) * self.panels.width + vector * self.panels.lanes

@@ -62,6 +62,10 @@ class Product(Kernel):
         return self.width * (extent_of(self.batch) if self.grouped else 1)
 
     @property
+    def is_dynamic(self) -> bool:
+        return bool(self.integers and self.integers.blocks)
+
+    @property
     def block_sizes(self) -> Sequence[int]:
         return [size for size in _BLOCK_SIZES if self.integers and self.width % size == 0]
 

@@ -24,7 +24,7 @@ from infersweep_tvm.library import Expr, tirx
 SLACK = 64
 """Bytes after each 8-bit tensor. A step reads whole words, and gives the surplus a zero weight."""
 BLOCK_ZERO = 128
-_TINY = 1e-30
+TINY = 1e-30
 
 
 class Affine(NamedTuple):
@@ -59,7 +59,7 @@ class AffineBuffer(Buffer):
     def store(self, at: Expr, value: Expr) -> None:
         low, high = (splat(ROUND_TO_INTEGER + end, lanes_of(value)) for end in (0, 255))
         rounded = value * self._inverse + (self._zero + ROUND_TO_INTEGER)
-        self.raw.store(at, _low_bytes(tirx.min(tirx.max(rounded, low), high)))
+        self.raw.store(at, low_bytes(tirx.min(tirx.max(rounded, low), high)))
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,13 @@ class BlockWriter:
         def read(column: Expr, lanes: int) -> Expr:
             return source.load(start + column, lanes)
 
-        largest = fold(code, size, lambda *place: tirx.abs(read(*place)), tirx.max, _TINY)
+        largest = fold(code, size, lambda *place: tirx.abs(read(*place)), tirx.max, TINY)
         self.scales.store(self.blocks.scale_at(code, at), largest * (1 / 127))
         inverse = code.let(127.0 / largest)
         for column, lanes in spans(code, size):
             rounded = read(column, lanes) * inverse + (ROUND_TO_INTEGER + BLOCK_ZERO)
-            self.values.store(at + column, _low_bytes(rounded))
+            self.values.store(at + column, low_bytes(rounded))
 
 
-def _low_bytes(rounded: Expr) -> Expr:
+def low_bytes(rounded: Expr) -> Expr:
     return cast(bits_as(rounded, "int32"), "uint8")

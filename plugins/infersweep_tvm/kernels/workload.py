@@ -51,9 +51,9 @@ class Workload:
     @cached_property
     def name(self) -> str:
         """Stored records use these names, so a float workload's must never change."""
-        text = repr(self)
-        if self.types != Types():
-            text += repr([self.types, getattr(self.kernel, "integers", None)])
+        text, integers = repr(self), getattr(self.kernel, "integers", None)
+        if integers or self.types != Types():
+            text += repr([self.types, integers])
         hashed = hashlib.sha256(json.dumps(text).encode())
         return f"{type(self.kernel).__name__.lower()}_{hashed.hexdigest()[:12]}"
 

@@ -13,6 +13,7 @@ from infersweep_tvm.kernels.elementwise import Elementwise
 from infersweep_tvm.kernels.formula import Formula, Operand, Terms
 from infersweep_tvm.kernels.integers import IntegerWeights
 from infersweep_tvm.kernels.layout import Layout, channels_last
+from infersweep_tvm.kernels.product import Product
 from infersweep_tvm.kernels.storage import Affine, Blocks
 from infersweep_tvm.kernels.workload import Types, Workload
 from infersweep_tvm.lowering import blocks, rules
@@ -33,6 +34,8 @@ class _Lowering:
         self.views: dict[Node, View] = {}
         self.copies: dict[object, View] = {}
         self.rows: dict[Node, View] = {}
+        self.rough: set[Tensor] = set()
+        """The results of products whose inputs are quantized as the model runs."""
         groups = fuse(graph, {node for node in graph.nodes if rules.rule_for(node)})
         for node in graph.nodes:
             if node not in groups:
@@ -107,11 +110,14 @@ class _Lowering:
         if group.anchor:
             choice = self._choose(group, group.anchor)
             operands, terms = self._terms(group, choice.order)
-            if isinstance(
-                choice.weights, IntegerWeights
-            ):  # its results are no more exact than that
-                terms = tuple((_ROUGH.get(name, name), numbers) for name, numbers in terms)
-            return self._launch(choice, shape, operands, terms, affine)
+            if not isinstance(choice.weights, IntegerWeights):
+                return self._launch(choice, shape, operands, terms, affine)
+            # What follows an int8 product need be no more exact than that product.
+            terms = tuple((_ROUGH.get(name, name), numbers) for name, numbers in terms)
+            view = self._launch(choice, shape, operands, terms, affine)
+            if isinstance(kernel := choice.kernel, Product) and kernel.is_dynamic:
+                self.rough.add(view.tensor)
+            return view
         views = [self.view(node) for node in _operands(group) if node.constant is None]
         if affine and not group.computes and views and views[0].tensor.affine == affine:
             return views[0]
@@ -135,7 +141,9 @@ class _Lowering:
             operands, terms = self._terms(group.scores, range(rank))
             scores = _formula(group.scores.root.shape, range(rank), keys.shape[3], operands, terms)
             order = (0, 2, 1, 3) if rank == 4 else (0, 1, 2)
-            return Choice(Attention(queries, keys, values, scores), inputs + operands, order)
+            is_rough = all(view.tensor in self.rough for view in inputs)
+            kernel = Attention(queries, keys, values, scores, integers=is_rough)
+            return Choice(kernel, inputs + operands, order)
         rule = rules.rule_for(anchor)
         assert rule
         return rule(anchor, self)
