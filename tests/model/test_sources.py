@@ -1,6 +1,7 @@
 """Which checkpoints are taken, and what the others are told."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -44,6 +45,15 @@ def test_a_model_for_another_task_is_refused(tmp_path, architecture, settings, r
 def test_a_classifier_and_a_masked_lm_are_taken(tmp_path, architecture, settings, task):
     model = Model(source=checkpoint(tmp_path, architecture, **settings))
     assert resolve_source(model, with_weights=False).task == task
+
+
+def test_a_sentence_transformer_that_calls_itself_a_masked_lm_embeds(tmp_path):
+    folder = Path(checkpoint(tmp_path, "MPNetForMaskedLM"))
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(InputError, match="Cannot tell the task"):
+        resolve_source(Model(source=str(folder)))
+    (folder / "modules.json").write_text("[]")
+    assert resolve_source(Model(source=str(folder))).task == "feature-extraction"
 
 
 @pytest.mark.parametrize(

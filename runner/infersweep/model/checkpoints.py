@@ -47,13 +47,15 @@ def checkpoint(folder: Path, model: Model, commit: str | None, with_weights: boo
         )
     code = custom_code(folder) if model.trust else []
     files = (*weights, *sorted(folder.glob(INDEX)), folder / "config.json", *code)
-    task = _task(model, config, with_weights)
+    task = _task(model, folder, config, with_weights)
     return Source("checkpoint", folder, files, task, model.trust, config, folder, commit)
 
 
-def _task(model: Model, config: dict[str, Any], with_weights: bool) -> str:
+def _task(model: Model, folder: Path, config: dict[str, Any], with_weights: bool) -> str:
     task = named_task(model.task) or inferred_task(config)
-    if not (task or with_weights) and "vocab_size" in config:  # any text model has an encoder
+    # Sentence Transformers' models often keep the architecture that they were pretrained as.
+    wants_encoder = not with_weights or (folder / "modules.json").exists()
+    if not task and wants_encoder and "vocab_size" in config:
         task = "feature-extraction"
     if task == "feature-extraction" and takes_images(config) and "text_config" not in config:
         task = "image-feature-extraction"
